@@ -1,0 +1,1 @@
+"""Batched linear ODEs, dz/dt = A z, with forward sensitivities. Knows no biology."""

@@ -1,0 +1,133 @@
+"""A vector of doubles as a numba type.
+
+Numba's own vectoriser works across rows, which gathers defeat. Holding a row's columns in one
+LLVM vector is several times faster, and LLVM lowers it to whatever SIMD the processor has.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+_INT = ir.IntType(32)
+
+
+class Lanes(types.Type):
+    """The numba type of `width` doubles."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self.llvm = ir.VectorType(ir.DoubleType(), width)
+        super().__init__(f"Lanes({width})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        super().__init__(manager, lanes, lanes.llvm)
+
+
+def _row(context: Any, builder: Any, signature: Any, args: Any, lanes: Lanes) -> Any:
+    """The address of row args[1] of the C-contiguous array args[0]."""
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    index = context.cast(builder, args[1], signature.args[1], types.intp)
+    start = builder.gep(data, [builder.mul(index, index.type(lanes.width))])
+    return builder.bitcast(start, lanes.llvm.as_pointer())
+
+
+def _llvm(name: str, lanes: Lanes) -> Callable[..., Any]:
+    """A code generator that calls an elementwise LLVM intrinsic."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(lanes.llvm, [lanes.llvm] * len(args))
+        label = f"llvm.{name}.v{lanes.width}f64"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, label), args)
+
+    return emit
+
+
+@intrinsic
+def splat(typing: Any, value: Any, like: Any) -> Any:
+    """`value` in each of `len(like)` lanes. A tuple's length is known at compile time."""
+    lanes = Lanes(len(like))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = builder.insert_element(lanes.llvm(ir.Undefined), args[0], _INT(0))
+        return builder.shuffle_vector(vector, vector, ir.VectorType(_INT, lanes.width)(None))
+
+    return lanes(types.float64, like), emit
+
+
+@intrinsic
+def load(typing: Any, array: Any, row: Any, like: Any) -> Any:
+    """A row of an array with `len(like)` columns."""
+    lanes = Lanes(len(like))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_row(context, builder, signature, args, lanes), align=8, typ=lanes.llvm)
+
+    return lanes(array, row, like), emit
+
+
+@intrinsic
+def load_first(typing: Any, array: Any, row: Any, like: Any) -> Any:
+    """The first number in that row. Read apart, it is broadcast by the load unit for free."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _row(context, builder, signature, args, Lanes(len(like)))
+        return builder.load(builder.bitcast(address, ir.DoubleType().as_pointer()))
+
+    return types.float64(array, row, like), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, row: Any, vector: Any) -> Any:
+    """Overwrite a row."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[2], _row(context, builder, signature, args, vector), align=8)
+
+    return types.void(array, row, vector), emit
+
+
+@intrinsic
+def fma(typing: Any, x: Any, y: Any, z: Any) -> Any:
+    """Return x * y + z, fused where the processor can."""
+    return x(x, y, z), _llvm("fmuladd", x)
+
+
+@intrinsic
+def add_abs(typing: Any, total: Any, x: Any) -> Any:
+    """Return total + |x|."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fadd(args[0], _llvm("fabs", x)(context, builder, signature, args[1:]))
+
+    return x(total, x), emit
+
+
+@intrinsic
+def add_rest(typing: Any, x: Any, y: Any) -> Any:
+    """Return x + y, but with the first lane of x unchanged."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        picks = ir.VectorType(_INT, x.width)([0, *range(x.width + 1, 2 * x.width)])
+        return builder.shuffle_vector(args[0], builder.fadd(*args), picks)
+
+    return x(x, y), emit
+
+
+@intrinsic
+def total(typing: Any, x: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = ir.DoubleType()(0)
+        for lane in range(x.width):
+            result = builder.fadd(result, builder.extract_element(args[0], _INT(lane)))
+        return result
+
+    return types.float64(x), emit

@@ -1,0 +1,95 @@
+"""A batch of sparse matrices that share one pattern, with their parameter derivatives."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+def padded(columns: int) -> int:
+    """The number of columns to allocate, so that a row fills whole vector registers."""
+    return columns if columns <= 2 else 4 if columns <= 4 else 8 * -(-columns // 8)
+
+
+@dataclass(frozen=True)
+class Operator:
+    """The map z ↦ A z, where column c ≥ 1 of the result also gains (∂A/∂θ_c) z[:, 0].
+
+    Entry k of row i stands in column `source[i, k]` and has the value `table[g, slot[i, k], 0]`
+    in matrix g, followed along the last axis by its derivatives. Entries that are always equal
+    share a slot, which keeps the table in cache. Slot 0 holds zeros and fills short rows.
+    A column whose derivatives are zero is an ordinary right-hand side.
+
+    Attributes:
+        source: (row, entry), int32.
+        slot: (row, entry), int32.
+        table: (matrix, slot, column), float64.
+        exit_rate: (matrix,), the largest |A_ii|. Only a Markov generator may state it.
+    """
+
+    source: Tensor
+    slot: Tensor
+    table: Tensor
+    exit_rate: Floats | None = None
+
+    @classmethod
+    def from_entries(
+        cls, size: int, row: Tensor, column: Tensor, slot: Tensor, table: Tensor
+    ) -> "Operator":
+        """Gather entries, given in any order, into rows. Repeated positions add."""
+        order = torch.argsort(row, stable=True)
+        row = row[order].long()
+        counts = torch.bincount(row, minlength=size)
+        place = torch.arange(len(row), device=row.device) - (counts.cumsum(0) - counts)[row]
+        own = torch.arange(size, dtype=torch.int32, device=row.device)
+        sources = own[:, None].repeat(1, max(int(counts.max()), 1))
+        slots = torch.zeros_like(sources)
+        sources[row, place] = column[order].int()
+        slots[row, place] = slot[order].int()
+        return cls(sources, slots, table)
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        return len(self.source)
+
+    def entries(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The row, column and slot of every entry that is not filling."""
+        row, place = self.slot.nonzero(as_tuple=True)
+        return row, self.source[row, place].long(), self.slot[row, place].long()
+
+    def transpose(self) -> "Operator":
+        """Aᵀ with the derivatives (∂A/∂θ)ᵀ."""
+        row, column, slot = self.entries()
+        return Operator.from_entries(self.size, column, row, slot, self.table)
+
+    def take(self, matrices: Ints) -> "Operator":
+        """The operator whose matrix b is this one's matrix `matrices[b]`."""
+        rate = None if self.exit_rate is None else self.exit_rate[matrices]
+        return replace(self, table=self.table[matrices], exit_rate=rate)
+
+    def __matmul__(self, z: Tensor) -> Tensor:
+        """Apply matrix b to z[b]; z is (matrix, row, column)."""
+        result = torch.zeros_like(z)
+        for source, slot in zip(self.source.T, self.slot.T, strict=True):
+            value, neighbour = self.table.index_select(1, slot), z.index_select(1, source)
+            result.addcmul_(value[..., :1], neighbour)
+            result[..., 1:].addcmul_(value[..., 1:], neighbour[..., :1])
+        return result
+
+    @cached_property
+    def spectrum(self) -> tuple[Floats, Floats]:
+        """Gershgorin's bounds on the real parts of each matrix's eigenvalues."""
+        if self.exit_rate is not None:
+            return -2 * self.exit_rate, np.zeros_like(self.exit_rate)
+        values = self.table[..., 0][:, self.slot]
+        diagonal = self.source == torch.arange(self.size, device=values.device)[:, None]
+        centre, radius = (values * diagonal).sum(-1), (values * ~diagonal).abs().sum(-1)
+        return (centre - radius).amin(1).cpu().numpy(), (centre + radius).amax(1).cpu().numpy()

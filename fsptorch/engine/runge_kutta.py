@@ -1,0 +1,82 @@
+"""torchdiffeq's adaptive methods, as an independent check on the series."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.engine.integrator import Integrator, Outcome, Request
+from fsptorch.engine.operator import Floats, Ints, Operator
+from fsptorch.engine.threads import checkpoint
+from fsptorch.errors import InputError, LimitError, unknown
+
+Scheme = Literal["dopri5", "dopri8", "bosh3"]
+_FINEST = 1e-17
+
+
+@dataclass(frozen=True)
+class Torchdiffeq(Integrator):
+    """An explicit Runge-Kutta method from torchdiffeq. Far slower than the default.
+
+    Attributes:
+        scheme: The name of the method in torchdiffeq.
+    """
+
+    scheme: Scheme = "dopri5"
+
+    def __post_init__(self) -> None:
+        if self.scheme not in get_args(Scheme):
+            raise InputError(unknown("scheme", self.scheme, get_args(Scheme)))
+
+    def pace(self, operator: Operator, matrix: Ints, reach: Floats, tolerance: float) -> Floats:
+        """A few hundred of torchdiffeq's own steps, so that a repeated one costs little."""
+        lo, hi = (bound[matrix] for bound in operator.spectrum)
+        return 1000 / np.maximum(np.maximum(-lo, hi), 1e-300)
+
+    def least_products(self, rho: Floats, tolerance: float) -> Floats:
+        """Stability alone costs an explicit method about this many."""
+        return 2 * rho
+
+    def step(self, request: Request) -> Outcome:
+        """Integrate the batch from each output to the next."""
+        if request.tolerance < _FINEST:
+            raise LimitError(
+                "this result depends on probabilities too small for a Runge-Kutta method. "
+                "Use the default integrator."
+            )
+        z, counts = request.z.clone(), np.diff(request.begin)
+        outputs = z.new_empty(len(request.offsets), *z.shape[1:])
+        clock, products = np.zeros(len(z)), np.zeros(len(z), np.int64)
+        for j in range(counts.max()):
+            members = np.flatnonzero(counts > j)
+            due = request.begin[members] + j
+            operator = request.operator.take(request.matrix[members])
+            spans = torch.from_numpy(request.offsets[due] - clock[members]).to(z.device)
+            end, spent = self._advance(operator, z[members], spans, request.tolerance)
+            outputs[due] = z[members] = end
+            clock[members] = request.offsets[due]
+            products[members] += spent
+        return Outcome(outputs, np.ones(len(z), bool), request.reach, products)
+
+    def _advance(
+        self, operator: Operator, z: Tensor, spans: Tensor, tolerance: float
+    ) -> tuple[Tensor, int]:
+        """Run each member over its own span, as one system on the unit interval."""
+        from torchdiffeq import odeint  # Slow to import, and seldom used.
+
+        products = 0
+
+        def slope(_: Tensor, y: Tensor) -> Tensor:
+            nonlocal products
+            products += 1
+            checkpoint()
+            return spans[:, None, None] * (operator @ y)
+
+        interval = z.new_tensor([0.0, 1.0])
+        # The default norm averages over the batch, which would dilute one member's error.
+        options = {"norm": lambda error: error.abs().max(), "step_t": interval[1:]}
+        rtol, atol = max(100 * tolerance, 1e-13), tolerance / 100
+        path = odeint(slope, z, interval, rtol=rtol, atol=atol, method=self.scheme, options=options)
+        return path[-1], products

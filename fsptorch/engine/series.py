@@ -1,0 +1,174 @@
+"""exp(hA) z as a polynomial in A, cut and checked by the size of its actual terms.
+
+With the spectrum's real parts in [lo, hi], X = (A − centre) / radius and ρ = radius · h,
+exp(hA) = e^{h · hi} exp(ρ (X − 1)). Uniformization sums that in about ρ products. Chebyshev
+needs about 8 √ρ, but a generator is far from normal: its terms can grow by many orders, so the
+step is limited to the ρ (the `reach`) at which rounding in the largest terms stays harmless.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.engine import kernels
+from fsptorch.engine.integrator import Integrator, Outcome, Request
+from fsptorch.engine.kernels import KernelName
+from fsptorch.engine.kernels.recurrence import ROUND, Recurrence
+from fsptorch.engine.operator import Floats, Ints, Mask, Operator
+from fsptorch.engine.weights import series_weights
+from fsptorch.errors import InputError, unknown
+
+import os
+SAFE=float(os.environ.get('SAFE',30));GROW=float(os.environ.get('GROW',3));SH=float(os.environ.get('SH',.85))
+_ROUNDING = 2.0**-52
+_FINEST_CHEBYSHEV = 1e-14  # Its terms cancel, so rounding bars anything finer.
+_FIRST_REACH = 300.0
+_LEAST_REACH = 80.0  # Below this, Chebyshev takes more products per unit time than uniformization.
+_LONGEST_REACH = 250_000.0
+_UNIFORM_REACH = 400.0
+_DIVERGENCE = 1e35  # A series whose terms outgrow the first by this much is given up.
+
+
+@dataclass(frozen=True)
+class _Series(Integrator):
+    kernel: KernelName = "auto"
+
+    def __post_init__(self) -> None:
+        if self.kernel not in get_args(KernelName):
+            raise InputError(unknown("kernel", self.kernel, get_args(KernelName)))
+
+    @abstractmethod
+    def _uses_chebyshev(self, reach: Floats, tolerance: float) -> Mask: ...
+
+    def pace(self, operator: Operator, matrix: Ints, reach: Floats, tolerance: float) -> Floats:
+        """The longest step that each member should try."""
+        lo, hi = (bound[matrix] for bound in operator.spectrum)
+        reach = np.where(reach > 0, reach, _FIRST_REACH)
+        rho = np.where(self._uses_chebyshev(reach, tolerance), reach, _UNIFORM_REACH)
+        # A positive bound may be far from sharp, and e^{h · hi} magnifies rounding.
+        return 1 / np.maximum(np.maximum((hi - lo) / (2 * rho), hi / 3), 1e-300)
+
+    def least_products(self, rho: Floats, tolerance: float) -> Floats:
+        """The fewest products that could cover each ρ."""
+        chebyshev = self._uses_chebyshev(np.array([_LONGEST_REACH]), tolerance)
+        return np.where(chebyshev, 7 * np.maximum(rho**0.5, rho / _LONGEST_REACH**0.5), rho)
+
+    def step(self, request: Request) -> Outcome:
+        """Attempt the step."""
+        reach = np.where(request.reach > 0, request.reach, _FIRST_REACH)
+        chebyshev = self._uses_chebyshev(reach, request.tolerance)
+        job, rho = _recurrence(request, chebyshev)
+        kernel = kernels.select(self.kernel, request.z.device)
+        products, sizes, amplification = _sum(job, kernel, request)
+
+        allowed = max(request.tolerance, _FINEST_CHEBYSHEV) / _ROUNDING + rho
+        accurate = np.where(chebyshev, amplification <= allowed, np.isfinite(amplification))
+        safe = _safe_reach(sizes, np.maximum(allowed / (SAFE * np.sqrt(rho + 1)), 30))
+        # A short step sees too few terms to vouch for a much longer one.
+        longest = np.where(accurate, np.maximum(reach, GROW * rho), rho / 2)
+        reach = np.where(chebyshev, np.fmin(SH * safe, longest), 1.5 * reach)
+        return Outcome(job.sums, accurate, np.clip(reach, 10, _LONGEST_REACH), products)
+
+
+@dataclass(frozen=True)
+class Chebyshev(_Series):
+    """The default: a Chebyshev series, or uniformization where that is cheaper or more exact.
+
+    Attributes:
+        kernel: The body of the inner loop; "auto" is the fastest for the device.
+    """
+
+    def _uses_chebyshev(self, reach: Floats, tolerance: float) -> Mask:
+        return (reach >= _LEAST_REACH) & (tolerance >= _FINEST_CHEBYSHEV)
+
+
+@dataclass(frozen=True)
+class Uniformization(_Series):
+    """A sum of non-negative terms, so even tiny probabilities are right in relative terms.
+
+    Attributes:
+        kernel: The body of the inner loop; "auto" is the fastest for the device.
+    """
+
+    def _uses_chebyshev(self, reach: Floats, tolerance: float) -> Mask:
+        return np.zeros(len(reach), bool)
+
+
+def _recurrence(request: Request, chebyshev: Mask) -> tuple[Recurrence, Floats]:
+    """Set up the series with its term 0 summed, and give each member's ρ."""
+    z, owner = request.z, request.owner
+    lo, hi = (bound[request.matrix] for bound in request.operator.spectrum)
+    radius = np.maximum((hi - lo) / 2, 1e-150 + 1e-3 * np.abs(hi))
+    rho = radius[owner] * request.offsets
+    longest = rho[request.last]
+    digits = -np.log(request.tolerance / _DIVERGENCE)
+    most = np.where(chebyshev, 0, longest) + np.sqrt(2 * digits * longest) + digits / 2
+    count = ROUND * (int(most.max()) // ROUND + 2)
+    weights = series_weights(rho, chebyshev[owner], count)
+    # Kernels skip zero weights. These are below the rounding of the member's longest sum, however
+    # large the terms grow; no fixed threshold would be safe.
+    weights[weights < np.maximum(_ROUNDING * weights[request.last[owner]], 1e-200)] = 0
+    weights *= np.exp(hi[owner] * request.offsets)[:, None]
+    gain = 1.0 + chebyshev
+    abc = np.stack([gain / radius, gain * (1 - hi / radius), 1 - gain], 1)
+
+    on_device = torch.from_numpy(weights).to(z.device)
+    terms = z.new_empty(len(z), 2, *z.shape[1:])
+    terms[:, 0], terms[:, 1] = z, 0
+    sizes = z.new_zeros(len(z), count + 1)
+    sizes[:, 0] = z.abs().sum((1, 2))
+    sums = z[owner].mul_(on_device[:, 0, None, None])
+    coefficients = torch.from_numpy(abc).to(z.device)
+    job = Recurrence(
+        request.operator, request.matrix, coefficients, request.begin, on_device, terms, sums, sizes
+    )
+    return job, longest
+
+
+def _sum(job: Recurrence, kernel: kernels.Kernel, request: Request) -> tuple[Ints, Tensor, Floats]:
+    """Add terms until the rest is negligible.
+
+    Returns:
+        Each member's number of terms; their relative sizes, continued by extrapolation; and the
+        factor by which they magnify rounding (infinite where the series did not converge).
+    """
+    weights = job.weights[request.last]
+    tails = weights.flip(1).cumsum(1).flip(1)
+    unit = job.sizes[:, :1].clamp_min(1e-300)
+    done = np.zeros(len(weights), np.int64)
+    # Chebyshev terms of a normal matrix grow as k + 1; start by expecting no more.
+    index = torch.arange(weights.shape[1], device=weights.device)
+    expected = torch.where(job.abc[:, 2:] < 0, index + 1, 1)
+    while True:
+        rest = (weights * expected).flip(1).cumsum(1).flip(1)
+        needed = (~(rest < request.tolerance)).sum(1).cpu().numpy() - 1
+        needed = ROUND * np.maximum(-(-needed // ROUND), 1)
+        converged = needed <= done
+        target = np.where(converged | (needed >= len(index) - 1), done, needed)
+        if (target == done).all():
+            break
+        kernel(job, done, target)
+        done = target
+        expected = _extrapolate(job.sizes / unit, torch.from_numpy(done).to(index.device), index)
+    amplification = (job.sizes / unit * tails).sum(1).cpu().numpy()
+    sizes = torch.where(job.sizes > 0, job.sizes / unit, expected)
+    return done, sizes, np.where(converged & np.isfinite(amplification), amplification, np.inf)
+
+
+def _extrapolate(sizes: Tensor, done: Tensor, index: Tensor) -> Tensor:
+    """The sizes of later terms, if they go on growing as the last few did; (member, term)."""
+    recent = sizes.gather(1, (done[:, None] - index[:ROUND]).clamp_min(0)).clamp_min(1e-300)
+    now, before = recent.view(-1, 2, ROUND // 2).amax(2).log().T[..., None]
+    growth = (now - before).clamp_min(0) / (ROUND // 2)
+    return (now + growth * (index - done[:, None]).clamp_min(0)).clamp_max(600).exp()
+
+
+def _safe_reach(sizes: Tensor, limit: Floats) -> Floats:
+    """The ρ at which weights of about exp(−k² / 2ρ) hold every term's growth under the limit."""
+    k = torch.arange(1, sizes.shape[1] + 1, dtype=sizes.dtype, device=sizes.device)
+    excess = (sizes / k / torch.from_numpy(limit[:, None]).to(sizes.device)).clamp_min(1).log()
+    return (k**2 / (2 * excess)).amin(1).cpu().numpy()

@@ -1,0 +1,48 @@
+"""Share the CPU's threads among nested pieces of work.
+
+The outermost map with several items takes the threads and divides them among its workers.
+Pools live for one call, so nothing is left running across a fork.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from contextvars import ContextVar
+from typing import TypeVar
+
+import torch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_stop_signals: ContextVar[tuple[threading.Event, ...]] = ContextVar("stop_signals", default=())
+
+
+def checkpoint() -> None:
+    """Give up in a worker whose caller has failed or been interrupted."""
+    if any(signal.is_set() for signal in _stop_signals.get()):
+        raise CancelledError
+
+
+def parallel_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Apply `work` to each item on up to `torch.get_num_threads()` threads, keeping the order."""
+    threads = torch.get_num_threads()
+    workers = min(threads, len(items))
+    if workers <= 1:
+        return [work(item) for item in items]
+    signals = (*_stop_signals.get(), threading.Event())
+
+    def start_worker() -> None:
+        _stop_signals.set(signals)
+        torch.get_num_threads()  # Torch's lazy set-up of a new thread would undo the next line.
+        torch.set_num_threads(threads // workers)
+
+    pool = ThreadPoolExecutor(workers, initializer=start_worker)
+    try:
+        futures = [pool.submit(work, item) for item in items]
+        done, _ = wait(futures, return_when=FIRST_EXCEPTION)
+        return [future.result() for future in futures if future in done]
+    finally:
+        signals[-1].set()
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)  # The workers also changed the default for new threads.

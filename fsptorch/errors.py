@@ -1,0 +1,42 @@
+"""What a user can get wrong."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class Error(Exception):
+    """Base of every error that a user's input can cause."""
+
+
+class InputError(Error):
+    """An argument, expression or file is not what was expected."""
+
+
+class ModelError(Error):
+    """The model is not a valid chemical master equation at a state that it reaches."""
+
+
+class LimitError(Error):
+    """The promised accuracy cannot be reached within the stated limits."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Describe an unknown name, with the nearest known one or else the choices."""
+    choices = list(known)
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    text = f'unknown {kind} "{name}".'
+    if near := get_close_matches(str(name).lower(), by_lower_case, n=1):
+        return f'{text} Did you mean "{by_lower_case[near[0]]}"?'
+    if not choices:
+        return f"{text} None is declared."
+    return f"{text} Known: {', '.join(choices[:20])}{', …' * (len(choices) > 20)}."
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put the place in front of any error raised inside."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{place}: {error}") from None

@@ -1,0 +1,1 @@
+"""The finite state projection: states, generator, and the solution on them."""

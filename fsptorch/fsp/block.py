@@ -1,0 +1,154 @@
+"""Integrate a block of members on one state set, which follows their probability."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from fsptorch.engine.march import Attempt, March
+from fsptorch.engine.operator import Floats, Ints, Mask
+from fsptorch.fsp import limits
+from fsptorch.fsp.growth import predict
+from fsptorch.fsp.lattice import Counts, distinct, locate
+from fsptorch.fsp.problem import Problem
+from fsptorch.fsp.rates import Conditions, build_operator, move_rates
+from fsptorch.fsp.snapshots import Snapshots, loss_of
+from fsptorch.fsp.states import StateSet
+
+import os
+_FIRST_GROWTH = 3000  # States that may be added on a guess alone.
+_GUESS_MARGIN = float(os.environ.get("GM", 1e-2))  # Of a step's allowance: the least likely state to add.
+_KEEP_MARGIN = float(os.environ.get("KM", 1e-5))
+_NEARLY = float(os.environ.get("NE", 0.3))
+_SPARSE = float(os.environ.get("SP", 0.6))
+DEBUG = os.environ.get("DEBUG")
+
+
+class Crowded(Exception):  # noqa: N818
+    """The set has outgrown the group; the samples listed, which need the room, should leave."""
+
+    def __init__(self, samples: Ints) -> None:
+        self.samples = samples
+
+
+class Block:
+    """Members that start together from given distributions, under constant inputs.
+
+    Args:
+        problem: The model and the accuracy.
+        start: Each member's distribution at its time 0.
+        conditions: The parameters and inputs of each matrix.
+        matrix: (member,), the matrix of each member.
+        times: (member, stop), as `March` takes them.
+        duration: The time over which the allowed leak is spread.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        start: Snapshots,
+        conditions: Conditions,
+        matrix: Ints,
+        times: Floats,
+        duration: float,
+    ) -> None:
+        self.problem, self.conditions, self.matrix = problem, conditions, matrix
+        self.sample, self.loss, self.duration = start.sample, start.loss.clone(), duration
+        self.march = March(start.z, times, problem.method.integrator, problem.step_tolerance)
+        self.states, self.peak = start.states, 0
+        self._refit(self.march.end.max(), max(_FIRST_GROWTH, len(start.states) // 2))
+
+    def run(self) -> Iterator[tuple[Snapshots, Ints]]:
+        """Yield snapshots, marked with their stop, and the member of each."""
+        march = self.march
+        while len(march.live):
+            limits.check_work(self.problem, march, self.operator, self.matrix, self.sample)
+            attempt = march.attempt(self.operator, self.matrix)
+            inner = self.space.inner
+            self._check_faults(attempt)
+            halo = attempt.z[:, inner:]
+            loss = self.loss[attempt.members[attempt.owner]] + loss_of(halo, self.problem.noise)
+            leak = halo[attempt.last, :, 0].abs().cpu().numpy()
+            leak[~attempt.accurate] = 0
+            leak /= self._allowance(attempt.length)[:, None]
+            used = leak.sum(1)
+            good = attempt.accurate & (used <= 1)
+            if DEBUG: print(f"n={len(self.states)} inner={inner} m={len(good)} t={march.clock.min():.4g} h={attempt.length.min():.4g} rho={attempt.length[0]*self.operator.exit_rate[0]:.0f} outs={len(attempt.stop)} acc={attempt.accurate.sum()} good={good.sum()} used={used.max():.1e} prod={march.products.mean():.0f} reach={march.reach.min():.0f}")
+
+            outputs = march.accept(attempt, good)
+            march.z[:, inner:] = 0
+            self.loss[attempt.members[good]] = loss[attempt.last[good]]
+            if len(outputs):
+                member = attempt.members[attempt.owner]
+                z, sample = attempt.z[:, :inner], self.sample[member]
+                found = Snapshots(self.inner_states, z, loss, sample, attempt.stop)
+                yield found[outputs], member[outputs]
+            if len(march.live):
+                self._adapt(attempt, leak, good)
+
+    def _allowance(self, length: Floats) -> Floats:
+        """The probability that a step of that length may lose."""
+        return self.problem.leak * np.maximum(length / max(self.duration, 1e-300), 0.02)
+
+    def _check_faults(self, attempt: Attempt) -> None:
+        members = attempt.members[attempt.accurate]
+        for fault in self.faults:
+            for z in self.march.z[members], attempt.z[attempt.last[attempt.accurate]]:
+                p = z[:, : self.space.inner, 0]
+                fault.check(self.space, self.conditions, self.matrix[members], p)
+
+    def _adapt(self, attempt: Attempt, leak: Floats, good: Mask) -> None:
+        """Grow the set where it leaks, or drop the part that the probability has left."""
+        pressure = leak.sum(1) * np.isin(attempt.members, self.march.live)
+        horizon = attempt.length.max()
+        if good.all() and (self._visits(horizon) > 1).sum() < _SPARSE * self.space.inner - 200:
+            self._refit(horizon, None)
+        elif pressure.max() > _NEARLY:
+            self._widen(attempt, leak, pressure)
+
+    def _visits(self, horizon: float) -> Floats:
+        """How far each state's probability is above the least that is worth keeping."""
+        p = self.march.z[self.march.live, :, 0].abs().amax(0).cpu().numpy()
+        return p / (_KEEP_MARGIN * self._allowance(np.array(horizon)))
+
+    def _refit(self, horizon: float, most: int | None) -> None:
+        """Choose the set afresh: the states that hold probability, and where it will spread."""
+        visits = self._visits(horizon)
+        held = visits > 1
+        weight = visits * (_KEEP_MARGIN / _GUESS_MARGIN)
+        guides = np.unique(self.matrix[self.march.live[[0, -1]]])
+        most = most or int(held.sum()) // 3 + 100
+        guesses = [self._predict(weight, 0, guide, horizon, most) for guide in guides]
+        self._move_to(distinct(np.concatenate([self.states[held], *guesses]))[0])
+
+    def _widen(self, attempt: Attempt, leak: Floats, pressure: Floats) -> None:
+        """Add states beyond the leaking part of the halo, as the worst member's rates suggest."""
+        inner, worst = self.space.inner, pressure.argmax()
+        samples = self.sample[attempt.members]
+        if len(self.sample) > 4 * self.problem.members(inner) and len(set(self.sample)) > 1:
+            raise Crowded(np.unique(samples[pressure > _NEARLY]))
+        weight = np.concatenate([np.zeros(inner), leak[pressure > _NEARLY].max(0)])
+        weight *= max(leak.shape[1], 10) / _GUESS_MARGIN
+        guide, horizon = self.matrix[attempt.members[worst]], attempt.length[worst]
+        most = max(inner if pressure[worst] > 1 else inner // 4, _FIRST_GROWTH // 4)
+        added = self._predict(weight, inner, guide, horizon, most)
+        self._move_to(np.concatenate([self.inner_states, added]), samples[worst])
+
+    def _predict(self, weight: Floats, closed: int, guide: int, horizon: float, most: int) -> Counts:
+        moves = self.problem.moves
+        rates = partial(move_rates, moves, self.conditions, guide)
+        return predict(self.states, weight, closed, moves.changes, rates, max(horizon, 1e-150), most)
+
+    def _move_to(self, inner: Counts, sample: int | None = None) -> None:
+        """Continue on another set. Probability that it does not hold is lost."""
+        limits.check_states(self.problem, inner, self.sample[0] if sample is None else sample)
+        self.space = StateSet(self.problem.moves, inner)
+        self.inner_states = self.space.states[: self.space.inner]
+        self.operator, self.faults = build_operator(self.space, self.conditions)
+        old = self.march.z
+        rows = torch.from_numpy(locate(self.inner_states, self.states)).to(old.device)
+        self.loss += loss_of(old[:, rows < 0], self.problem.noise)
+        self.states, self.peak = self.space.states, max(self.peak, len(self.space.states))
+        self.march.z = old.new_zeros(len(old), len(self.states), old.shape[2])
+        self.march.z[:, rows[rows >= 0]] = old[:, rows >= 0]

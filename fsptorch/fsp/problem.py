@@ -1,0 +1,50 @@
+"""What all parts of one solve share."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fsptorch.engine.operator import padded
+from fsptorch.fsp.method import FSP
+from fsptorch.fsp.states import Moves
+from fsptorch.model.batch import Batch
+
+_CPU_CAPACITY = 250_000  # Enough to amortise Python, and small enough to stay near the cache.
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A model at some parameter samples, to be solved to a given accuracy.
+
+    Attributes:
+        moves: The model.
+        batch: The parameter samples.
+        free: The parameters whose sensitivities are carried.
+        method: The user's settings.
+        leak: The probability that a history may lose. The other thresholds follow from it.
+    """
+
+    moves: Moves
+    batch: Batch
+    free: Sequence[str]
+    method: FSP
+    leak: float
+
+    @property
+    def step_tolerance(self) -> float:
+        """The integrator's error in one step."""
+        return self.leak * float(os.environ.get('ST',1e-3))
+
+    @property
+    def noise(self) -> float:
+        """A probability below this may be integration error."""
+        return self.leak * 1e-5
+
+    @property
+    def width(self) -> int:
+        """The columns of z: p, its derivatives, and padding."""
+        return padded(1 + len(self.free))
+
+    def members(self, states: int) -> int:
+        """How many members with that many states to integrate together."""
+        return max(1, _CPU_CAPACITY // (states * self.width))

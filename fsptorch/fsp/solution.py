@@ -1,0 +1,96 @@
+"""The solved distributions of one experiment."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.errors import InputError, LimitError
+from fsptorch.fsp.walk import Effort
+from fsptorch.model.start import StateTable
+from fsptorch.model.values import as_texts
+from fsptorch.protocol.experiment import readout
+
+_LARGEST_ARRAY = 10**9
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """The distribution at each of an experiment's times, for each batch member.
+
+    Wherever a species is asked for, a sum such as "nuc + cyto" will do.
+
+    Attributes:
+        species: The model's species.
+        times: (time,), in the order given.
+        states: (state, species), int64.
+        probability: (*batch, time, state).
+        lost_mass: (*batch, time), the probability that left the state set.
+        integrator: The name of the integrator.
+        effort: The states, steps and products that it took.
+    """
+
+    species: tuple[str, ...]
+    times: Tensor
+    states: Tensor
+    probability: Tensor
+    lost_mass: Tensor
+    integrator: str
+    effort: Effort
+
+    def marginal(self, *species: str) -> Tensor:
+        """The joint distribution of some species, (*batch, time, count, ...), with counts from 0."""
+        counts = self._counts(species)
+        sizes, leading = (counts.amax(0) + 1).tolist(), self.probability.shape[:-1]
+        if np.prod([*leading, *sizes], dtype=float) > _LARGEST_ARRAY:
+            raise LimitError(
+                f"this marginal would have the shape {(*leading, *sizes)}. "
+                "Ask for fewer species, or use `states` and `probability`."
+            )
+        cell = torch.zeros_like(counts[:, 0])
+        for size, column in zip(sizes, counts.T, strict=True):
+            cell = cell * size + column
+        flat = self.probability.new_zeros(*leading, int(np.prod(sizes)))
+        return flat.index_add_(-1, cell, self.probability).view(*leading, *sizes)
+
+    def mean(self, species: str) -> Tensor:
+        """(*batch, time)."""
+        return moments(self.probability, self._counts([species])[:, 0].double())[0]
+
+    def variance(self, species: str) -> Tensor:
+        """(*batch, time)."""
+        return moments(self.probability, self._counts([species])[:, 0].double())[1]
+
+    def as_start(self) -> StateTable:
+        """The distribution at the latest time, to use as another model's `initial`."""
+        if self.probability.ndim > 2:
+            raise InputError("a start is one distribution, but this solution holds a batch.")
+        p = self.probability[self.times.argmax()]
+        return StateTable(dict(zip(self.species, self.states.T, strict=True)), p / p.sum())
+
+    def _counts(self, names: object) -> Tensor:
+        observe = as_texts(names, "species")
+        if not observe:
+            raise InputError(f"name at least one species: {', '.join(self.species)}.")
+        matrix = torch.from_numpy(readout(observe, self.species)).to(self.states.device)
+        return (self.states[:, None] * matrix).sum(-1)
+
+    def __repr__(self) -> str:
+        batch = tuple(self.lost_mass.shape[:-1])
+        return (
+            f"Solution of {', '.join(self.species)} at {len(self.times)} time(s)"
+            f"{f', batch {batch}' if batch else ''}\n"
+            f"  {len(self.states):,} states, lost mass at most {self.lost_mass.max():.1e}\n"
+            f"  {self.integrator}: {self.effort.steps:,} steps, {self.effort.products:,} products"
+        )
+
+
+def moments(p: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and variance of counts, (state,), under distributions p, (..., state)."""
+    mass = p.sum(-1)
+    # Counting from the likeliest state makes a certain count exact.
+    origin = counts[p.argmax(-1)]
+    offset = counts - origin[..., None]
+    shift = (p * offset).sum(-1) / mass
+    return origin + shift, (p * (offset - shift[..., None]) ** 2).sum(-1) / mass

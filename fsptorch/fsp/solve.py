@@ -1,0 +1,88 @@
+"""Solve the master equation for one experiment."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from fsptorch.engine.operator import Floats
+from fsptorch.errors import InputError
+from fsptorch.fsp.method import FSP, as_method
+from fsptorch.fsp.problem import Problem
+from fsptorch.fsp.snapshots import Snapshots
+from fsptorch.fsp.solution import Solution, moments
+from fsptorch.fsp.states import Moves
+from fsptorch.fsp.sweep import Reader, Sweep, Task
+from fsptorch.model.batch import Batch, Theta
+from fsptorch.model.network import Model
+from fsptorch.protocol.experiment import Experiment, as_experiments
+from fsptorch.protocol.tree import Tree
+
+
+def solve(
+    model: Model, experiment: Experiment, theta: Theta | None = None, *, method: FSP | None = None
+) -> Solution:
+    """The distribution of the model's state at each of the experiment's times.
+
+    Args:
+        model: The reaction network.
+        experiment: Its `times` and `inputs` are used.
+        theta: Parameter overrides by name. Their shapes broadcast to the batch shape.
+        method: The settings, by default `FSP()`.
+    """
+    if len(as_experiments(experiment, model)) > 1 or not isinstance(experiment, Experiment):
+        raise InputError("solve takes one experiment, not a list. Call it once for each.")
+    method, batch = as_method(method), Batch.of(model, theta)
+    problem = Problem(Moves(model), batch, (), method, 1e-4 * method.tolerance)
+    kept: list[Snapshots] = []
+    effort = Sweep([experiment], lambda task: _Distributions(task, kept)).run(problem)
+
+    merged = Snapshots.merge(kept)
+    readings = Tree(model, [experiment]).readings[0]
+    rows = np.lexsort((merged.mark, merged.sample)).reshape(len(batch), -1)[:, readings]
+    order = np.lexsort(merged.states.T[::-1])
+    return Solution(
+        model.species,
+        batch.values.new_tensor(experiment.times),
+        torch.from_numpy(merged.states[order]).to(merged.z.device, torch.int64),
+        batch.unflatten(merged.z[rows[..., None], order, 0]),
+        batch.unflatten(merged.loss[rows, 0, 0]),
+        type(method.integrator).__name__,
+        effort,
+    )
+
+
+class _Distributions(Reader):
+    """Keeps the distributions whose total error, means and variances are within tolerance."""
+
+    def __init__(self, task: Task, kept: list[Snapshots]) -> None:
+        self.task, self.kept = task, kept
+        self.parts: list[tuple[Snapshots, Floats]] = []
+
+    def __call__(self, snapshots: Snapshots) -> None:
+        problem, z = self.task.problem, snapshots.z
+        tolerance, p = problem.method.tolerance, z[..., 0].clamp_min(0)
+        astray = snapshots.loss[:, 0, 0] + problem.step_tolerance
+        doubt = astray / tolerance
+        for counts in torch.from_numpy(snapshots.states.T).to(z):
+            mean, variance = moments(p, counts)
+            # What went astray would be about as far from the mean as the set's edge, or beyond.
+            far = 1 + 1.5 * torch.maximum(counts.max() - mean, mean - counts.min())
+            # Near zero, the standard deviation is held to an absolute error.
+            slack = 10 * tolerance * variance.sqrt() + 1e-3 * tolerance
+            allowed = slack * torch.maximum(variance.sqrt(), slack)
+            doubt = doubt.maximum(astray * far**2 / allowed)
+            doubt = doubt.maximum(astray * far / (10 * tolerance * mean + 1e-3 * tolerance))
+        # At the start itself nothing has been integrated.
+        doubt[(snapshots.loss[:, 0, 0] == 0) & (p.amax(1) == 1) & ((p > 0).sum(1) == 1)] = 0
+        self.parts.append((replace(snapshots, z=p[..., None]), doubt.cpu().numpy()))
+
+    def finish(self) -> Floats:
+        samples = self.task.samples
+        worst = np.zeros(len(samples))
+        for part, doubt in self.parts:
+            np.maximum.at(worst, np.searchsorted(samples, part.sample), doubt)
+        for part, _ in self.parts:
+            settled = worst[np.searchsorted(samples, part.sample)] <= 1
+            self.kept.append(part[np.flatnonzero(settled)])
+        return worst[:, None]

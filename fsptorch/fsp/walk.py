@@ -1,0 +1,132 @@
+"""Solve a tree of protocols for a group of parameter samples."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fsptorch.engine.operator import Ints
+from fsptorch.engine.threads import parallel_map
+from fsptorch.fsp.block import Block
+from fsptorch.fsp.problem import Problem
+from fsptorch.fsp.rates import Conditions
+from fsptorch.fsp.snapshots import Snapshots
+from fsptorch.protocol.tree import Stretch, Tree
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What a solve took.
+
+    Attributes:
+        states: The largest state set.
+        steps: Integration steps, summed over members.
+        products: Operator products, summed over members.
+    """
+
+    states: int = 0
+    steps: int = 0
+    products: int = 0
+
+    def __add__(self, other: "Effort") -> "Effort":
+        states = max(self.states, other.states)
+        return Effort(states, self.steps + other.steps, self.products + other.products)
+
+
+@dataclass(frozen=True)
+class _Pending:
+    """Stretches to solve. Each starts from the snapshots that carry its mark."""
+
+    stretches: Sequence[Stretch]
+    marks: Ints
+    starts: list[Snapshots]
+
+    def split(self, size: int) -> list["_Pending"]:
+        count = -(-len(self.stretches) // size)
+        return [
+            _Pending([self.stretches[i] for i in part], self.marks[part], self.starts)
+            for part in np.array_split(np.arange(len(self.stretches)), count)
+        ]
+
+
+@dataclass(frozen=True)
+class Walk:
+    """One pass down a tree, a block of stretches at a time.
+
+    Attributes:
+        problem: The model and the accuracy.
+        tree: The protocols.
+        samples: The group, ascending. Its members are all pairs of a stretch and a sample.
+        read: Gets each of the tree's readings once, possibly from several threads.
+    """
+
+    problem: Problem
+    tree: Tree
+    samples: Ints
+    read: Callable[[Snapshots], None]
+
+    def run(self) -> Effort:
+        """Solve the whole tree."""
+        model, values = self.problem.moves.model, self.problem.batch.values
+        states, probability = model.initial.states(model.species)
+        z = values.new_zeros(len(self.samples), len(states), self.problem.width)
+        z[..., 0] = torch.from_numpy(probability).to(z.device)
+        loss = z.new_zeros(len(z), z.shape[2], z.shape[2])
+        start = Snapshots(states, z, loss, self.samples, np.zeros(len(z), np.int64))
+        roots = self.tree.roots
+        return self._descend(_Pending(roots, np.zeros(len(roots), np.int64), [start]), 1000)
+
+    def _descend(self, pending: _Pending, states: int) -> Effort:
+        effort = Effort()
+        while pending.stretches:
+            parts = pending.split(max(1, self.problem.members(states) // len(self.samples)))
+            if len(parts) > 1:
+                return sum(parallel_map(lambda p, n=states: self._descend(p, n), parts), effort)  # type: ignore[misc]
+            pending, spent = self._solve(pending)
+            effort, states = effort + spent, spent.states
+        return effort
+
+    def _solve(self, pending: _Pending) -> tuple[_Pending, Effort]:
+        """Integrate the stretches together, and return those that branch from them."""
+        stops = [stretch.stops for stretch in pending.stretches]
+        shape = len(stops), max(map(len, stops))
+        times, reading, fork = np.full(shape, np.inf), np.full(shape, -1), np.full(shape, -1)
+        children, marks = [], []
+        for i, stretch in enumerate(pending.stretches):
+            column = {time: j for j, time in enumerate(stops[i])}
+            times[i, : len(column)] = np.array(stops[i]) - stretch.start
+            reading[i, [column[time] for time in stretch.readings]] = [*stretch.readings.values()]
+            for child in stretch.branches.values():
+                fork[i, column[child.start]] = i * shape[1] + column[child.start]
+                children.append(child)
+                marks.append(fork[i, column[child.start]])
+
+        size = len(self.samples)
+        conditions, matrix = self._conditions(pending.stretches)
+        start, times = self._start(pending), times.repeat(size, 0)
+        block = Block(self.problem, start, conditions, matrix, times, self.tree.duration)
+        starts = []
+        for found, member in block.run():
+            if readings := found.marked(reading[member // size, found.mark]):
+                self.read(readings)
+            if forks := found.marked(fork[member // size, found.mark]):
+                starts.append(forks)
+        effort = Effort(block.peak, int(block.march.steps.sum()), int(block.march.products.sum()))
+        return _Pending(children, np.array(marks), starts), effort
+
+    def _conditions(self, stretches: Sequence[Stretch]) -> tuple[Conditions, Ints]:
+        """One matrix for each set of levels and each sample, and the matrix of each member."""
+        kinds: dict[tuple[float, ...], int] = {}
+        kind = np.array([kinds.setdefault(stretch.levels, len(kinds)) for stretch in stretches])
+        size = len(self.samples)
+        sample, levels = np.tile(self.samples, len(kinds)), np.array(list(kinds)).repeat(size, 0)
+        conditions = Conditions(self.problem.batch, self.problem.free, sample, levels)
+        return conditions, (kind[:, None] * size + np.arange(size)).ravel()
+
+    def _start(self, pending: _Pending) -> Snapshots:
+        """The members' first distributions, stretch by stretch."""
+        parts = [part[np.flatnonzero(np.isin(part.mark, pending.marks))] for part in pending.starts]
+        merged = Snapshots.merge([part for part in parts if part])
+        order = np.lexsort((merged.sample, merged.mark)).reshape(-1, len(self.samples))
+        return merged[order[np.searchsorted(np.unique(merged.mark), pending.marks)].ravel()]

@@ -1,0 +1,1 @@
+"""Fisher matrices, and what they say about an experiment."""

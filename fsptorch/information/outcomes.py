@@ -1,0 +1,122 @@
+"""The FSP Fisher information, Σ s sᵀ / p over the outcomes that can be told apart."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.engine.operator import Floats, Ints
+from fsptorch.errors import ModelError
+from fsptorch.fsp.lattice import distinct
+from fsptorch.fsp.snapshots import Snapshots
+from fsptorch.fsp.sweep import Reader, Task
+from fsptorch.protocol.experiment import Experiment, readout
+
+# Accuracy is promised along directions that hold this share of the largest eigenvalue.
+WEAKEST = 1e-8
+
+
+class OutcomeReader(Reader):
+    """Reduces each snapshot to small matrices as it arrives, and sums those for each experiment.
+
+    Args:
+        task: The samples and experiments being solved.
+        experiments: All the experiments.
+        result: (sample, experiment, free, free), to fill. Parameters are in `Batch.units`.
+    """
+
+    def __init__(self, task: Task, experiments: Sequence[Experiment], result: Tensor) -> None:
+        self.task, self.result = task, result
+        self.experiments = [experiments[e] for e in task.experiments]
+        # A view is one snapshot, observed in one way.
+        self.view: dict[tuple[str, ...], Ints] = {}
+        self.terms: list[Ints] = []
+        count = 0
+        for experiment, readings in zip(self.experiments, task.tree.readings, strict=True):
+            if experiment.observe not in self.view:
+                self.view[experiment.observe] = np.full(task.tree.size, -1)
+            view = self.view[experiment.observe]
+            for reading in readings:
+                if view[reading] < 0:
+                    view[reading], count = count, count + 1
+            self.terms.append(view[readings])
+        width = task.problem.width
+        # Per cell: the information, and what lost or unresolved probability might hold.
+        self.matrices = result.new_zeros(len(task.samples), count, 2, width, width)
+
+    def __call__(self, snapshots: Snapshots) -> None:
+        """Take in some readings."""
+        problem = self.task.problem
+        for observe, view in self.view.items():
+            if not (part := snapshots.marked(view[snapshots.mark])):
+                continue
+            z = _observed(part, readout(observe, problem.moves.model.species))
+            self._check_finite(part, z)
+            p = z[..., 0].abs()
+            information = (z / p.clamp_min(problem.noise)[..., None]).mT @ z
+            # The faintest outcomes stand for the error of not dividing by their true p.
+            faint = ((p < problem.noise) & (p > 0)).any(0).nonzero()[:, 0]
+            tail = z[:, faint]
+            tail = (tail * (p[:, faint, None] < problem.noise)).mT @ tail / problem.noise
+            rows = np.searchsorted(self.task.samples, part.sample)
+            self.matrices[rows, part.mark] = torch.stack([information, part.loss + tail], 1)
+
+    def _check_finite(self, part: Snapshots, z: Tensor) -> None:
+        """A parameter at 0 can make an impossible outcome possible: then s ≠ 0 where p = 0."""
+        batch, free = self.task.problem.batch, self.task.problem.free
+        at_zero = batch.columns(free)[part.sample] == 0
+        if at_zero.any():
+            opened = ((z[..., 1 : 1 + len(free)] != 0) & (z[..., :1] == 0)).any(1)
+            opened |= (part.loss.diagonal(dim1=1, dim2=2)[:, 1 : 1 + len(free)] > 1e-3)
+            for row, column in (opened & at_zero).nonzero().tolist():
+                raise ModelError(
+                    f'the information on "{free[column]}" is infinite at 0, because any other '
+                    f"value allows counts that 0 forbids, {batch.describe(part.sample[row])}. "
+                    "Give it a small positive value, or leave it out of `free`."
+                )
+
+    def finish(self) -> Floats:
+        """Store the experiments' matrices, and estimate their error over the allowed one."""
+        problem, samples = self.task.problem, self.task.samples
+        cells = self.result.new_tensor([n for e in self.experiments for n in e.cells])
+        owner = np.repeat(np.arange(len(self.terms)), [len(views) for views in self.terms])
+        sums = self.matrices.new_zeros(len(samples), len(self.terms), *self.matrices.shape[2:])
+        terms = self.matrices[:, np.concatenate(self.terms)] * cells[:, None, None, None]
+        sums.index_add_(1, torch.from_numpy(owner).to(sums.device), terms)
+        free = slice(1, 1 + len(problem.free))
+        information, at_risk = sums[..., free, free].unbind(2)
+        information = (information + information.mT) / 2
+        self.result[samples[:, None], self.task.experiments] = information
+
+        lost = sums[:, :, 1, 0, 0] / sums[:, :, 0, 0, 0].clamp_min(1e-300)
+        units = problem.batch.units(problem.free)[samples, None]
+        error = _relative_error(information, at_risk, lost, units)
+        return (error / (100 * problem.method.tolerance)).cpu().numpy()
+
+
+def _observed(part: Snapshots, matrix: np.ndarray) -> Tensor:
+    """Add up the states that look alike. This must come before the division by p."""
+    outcomes, outcome = distinct(part.states @ matrix.T)
+    if len(outcomes) == len(part.states):
+        return part.z
+    z = part.z.new_zeros(len(part), len(outcomes), part.z.shape[2])
+    return z.index_add_(1, torch.from_numpy(outcome).to(z.device), part.z)
+
+
+def _relative_error(information: Tensor, at_risk: Tensor, lost: Tensor, units: Tensor) -> Tensor:
+    """Estimate the largest relative error of the information along any direction.
+
+    The lost paths' own information is missing, and had they returned they would have shifted the
+    rest by a cross term, which Cauchy and Schwarz bound. Directions weaker than the promise, on
+    both the logarithmic and the linear scale, are raised to it.
+    """
+    diagonal = information.diagonal(dim1=-2, dim2=-1)
+    linear = (diagonal / units**2).amax(-1, keepdim=True) * units**2
+    floor = WEAKEST * torch.minimum(diagonal.amax(-1, keepdim=True), linear)
+    floor = floor + 1e-13 * diagonal + 1e-300
+    scale = (diagonal + floor).rsqrt()
+    scale = scale[..., None] * scale[..., None, :]
+    share, _ = torch.linalg.solve_ex((information + floor.diag_embed()) * scale, at_risk * scale)
+    own = share.diagonal(dim1=-2, dim2=-1).sum(-1).abs()
+    return own + 2 * (own * lost * diagonal.shape[-1]).sqrt()

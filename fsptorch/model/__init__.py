@@ -1,0 +1,1 @@
+"""Reactions, expressions, starts and priors. Knows no solver."""

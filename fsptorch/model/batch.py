@@ -1,0 +1,79 @@
+"""The one batching rule: parameter overrides broadcast together over their leading axes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.errors import InputError, unknown
+from fsptorch.model.network import Model
+from fsptorch.model.values import as_mapping, as_tensor
+
+Theta = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Parameter samples, flattened.
+
+    Attributes:
+        names: The model's parameters.
+        values: (sample, parameter).
+        shape: The leading axes that results get back.
+    """
+
+    names: tuple[str, ...]
+    values: Tensor
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, model: Model, theta: Theta | None) -> "Batch":
+        """The model's values with the overrides in `theta`, on the device of those."""
+        given = {}
+        for name, value in as_mapping(theta, "theta").items():
+            if name not in model.parameters:
+                raise InputError(f"theta: {unknown('parameter', name, model.parameters)}")
+            given[name] = as_tensor(value, f'parameter "{name}"')
+        try:
+            shape = np.broadcast_shapes(*(tensor.shape for tensor in given.values()))
+        except ValueError:
+            shapes = ", ".join(f"{name} {tuple(t.shape)}" for name, t in given.items())
+            raise InputError(f"theta: the shapes do not broadcast together: {shapes}.") from None
+        if 0 in shape:
+            raise InputError(f"theta holds no sample: its shape is {shape}.")
+        devices = [t.device for t in given.values() if t.device.type != "cpu"]
+        values = torch.empty(
+            *shape, len(model.parameters), dtype=torch.float64, device=(devices or ["cpu"])[0]
+        )
+        for column, (name, default) in enumerate(model.parameters.items()):
+            values[..., column] = given.get(name, default)
+        flat = values.reshape(int(np.prod(shape)), len(model.parameters))
+        return cls(tuple(model.parameters), flat, shape)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def columns(self, names: Sequence[str]) -> Tensor:
+        """The values of some parameters, as (sample, name)."""
+        return self.values[:, [self.names.index(name) for name in names]]
+
+    def units(self, names: Sequence[str]) -> Tensor:
+        """|θ|, or 1 where θ is 0. Derivatives times these are free of units; (sample, name)."""
+        values = self.columns(names)
+        return torch.where(values == 0, 1, values.abs())
+
+    def describe(self, sample: int) -> str:
+        """Name a sample in a message."""
+        values = zip(self.names, self.values[sample].tolist(), strict=True)
+        text = ", ".join(f"{name} = {value:.6g}" for name, value in values)
+        if not self.shape:
+            return f"with {text}" if text else "in this model"
+        index = ", ".join(str(i) for i in np.unravel_index(sample, self.shape))
+        return f"in batch member [{index}] ({text})"
+
+    def unflatten(self, result: Tensor) -> Tensor:
+        """Give (sample, ...) the batch's leading axes."""
+        return result.reshape((*self.shape, *result.shape[1:]))

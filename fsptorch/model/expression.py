@@ -1,0 +1,161 @@
+"""Arithmetic read from text. It is parsed against an allow-list and never run as Python."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from fsptorch.errors import InputError, unknown
+
+MAX_LENGTH = 10_000
+MAX_DEPTH = 200
+NAME = r"[^\W\d]\w*"
+
+Lookup = Callable[[str], Tensor]
+_Formula = Callable[[Lookup], Tensor]
+
+_TOKEN = re.compile(
+    rf"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|(?P<name>{NAME})"
+    r"|(?P<symbol>\*\*|[<>=!]=|[-+*/^(),<>])|(?P<other>\S)"
+)
+_OF_ONE: dict[str, Callable[[Tensor], Tensor]] = {
+    "ln": torch.log,
+    **{
+        name: getattr(torch, name)
+        for name in "exp log log2 log10 sqrt abs floor ceil sin cos tanh".split()
+    },
+}
+_OF_MANY = {"min": torch.minimum, "max": torch.maximum}
+_OPERATORS: dict[type, Callable[..., Tensor]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+}
+_HELP = "Write numbers, names, + - * / ^, comparisons and functions, with * for every product."
+
+
+@dataclass(frozen=True)
+class Expression:
+    """A parsed formula.
+
+    Attributes:
+        text: As the user wrote it.
+        names: The variables that it reads, in order of first use.
+    """
+
+    text: str
+    names: tuple[str, ...] = field(init=False)
+    _formula: _Formula = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        parser = _Parser(self.text)
+        object.__setattr__(self, "_formula", parser.formula(parser.tree, 0))
+        object.__setattr__(self, "names", tuple(parser.variables))
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Expression, (self.text,)
+
+    def __call__(self, lookup: Lookup) -> Tensor:
+        """Evaluate elementwise, with `lookup(name)` giving each variable's float64 tensor."""
+        return self._formula(lookup)
+
+    def check_names(self, known: Iterable[str]) -> None:
+        """Refuse a variable that is not among the known ones."""
+        known = list(known)
+        for name in self.names:
+            if name not in known:
+                raise InputError(unknown("name", name, known))
+
+
+class _Parser:
+    """Every name and number becomes a placeholder first, so `lambda` is a name like any other."""
+
+    def __init__(self, text: str) -> None:
+        if len(text) > MAX_LENGTH:
+            raise InputError(f"the expression is longer than {MAX_LENGTH} characters.")
+        self.words: list[re.Match[str]] = []
+        self.variables: dict[str, None] = {}
+        pieces = []
+        for token in _TOKEN.finditer(text):
+            if token["other"]:
+                raise InputError(f'the character "{token[0]}" is not allowed. {_HELP}')
+            if token["symbol"]:
+                pieces.append(token[0].replace("^", "**"))
+            else:
+                pieces.append(f"_{len(self.words)}")
+                self.words.append(token)
+        try:
+            self.tree = ast.parse(" ".join(pieces), mode="eval").body
+        except (SyntaxError, RecursionError, MemoryError):
+            if text.count("(") != text.count(")"):
+                raise InputError("the parentheses do not match.") from None
+            raise InputError(f"this is not a complete expression. {_HELP}") from None
+
+    def formula(self, node: ast.expr, depth: int) -> _Formula:
+        if depth > MAX_DEPTH:
+            raise InputError(
+                f"the expression is more than {MAX_DEPTH} operations deep. "
+                "Move parts of it into definitions."
+            )
+
+        def parts(*nodes: ast.expr) -> list[_Formula]:
+            return [self.formula(part, depth + 1) for part in nodes]
+
+        match node:
+            case ast.Name(id=placeholder):
+                return self._leaf(self.words[int(placeholder[1:])])
+            case ast.UnaryOp(op=op, operand=operand):
+                return _apply(_OPERATORS[type(op)], parts(operand))
+            case ast.BinOp(left=left, op=op, right=right):
+                return _apply(_OPERATORS[type(op)], parts(left, right))
+            case ast.Compare(left=left, ops=ops, comparators=rest):
+                return _apply(_chain([_OPERATORS[type(op)] for op in ops]), parts(left, *rest))
+            case ast.Call(func=ast.Name(id=placeholder), args=args, keywords=[]):
+                name = self.words[int(placeholder[1:])][0]
+                return _apply(_function(name, len(args)), parts(*args))
+        raise InputError(f"this is not arithmetic. {_HELP}")
+
+    def _leaf(self, word: re.Match[str]) -> _Formula:
+        text = word[0]
+        if word["number"]:
+            # A CPU scalar combines with tensors on any device.
+            number = torch.tensor(float(text), dtype=torch.float64, device="cpu")
+            return lambda lookup: number
+        self.variables[text] = None
+        return lambda lookup: lookup(text)
+
+
+def _apply(function: Callable[..., Tensor], arguments: list[_Formula]) -> _Formula:
+    return lambda lookup: function(*[argument(lookup) for argument in arguments])
+
+
+def _chain(tests: list[Callable[..., Tensor]]) -> Callable[..., Tensor]:
+    """`a < b <= c` as 1 where all of it holds, else 0."""
+    return lambda *x: reduce(operator.and_, map(operator.call, tests, x, x[1:])).double()
+
+
+def _function(name: str, count: int) -> Callable[..., Tensor]:
+    if name in _OF_MANY:
+        if count < 2:
+            raise InputError(f"{name} takes two or more arguments, not {count}.")
+        return lambda *x: reduce(_OF_MANY[name], x)
+    if name not in _OF_ONE:
+        raise InputError(f"{unknown('function', name, [*_OF_ONE, *_OF_MANY])} For a product, use *.")
+    if count != 1:
+        raise InputError(f"{name} takes one argument, not {count}.")
+    return _OF_ONE[name]

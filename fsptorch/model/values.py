@@ -1,0 +1,90 @@
+"""Turn what a user passes into checked numbers and names."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.errors import InputError, unknown
+from fsptorch.model.expression import NAME
+
+MAX_COUNT = 10**8
+
+
+def as_tensor(value: Any, what: str) -> Tensor:
+    """Numbers of any shape as float64; a tensor stays on its device."""
+    if isinstance(value, Tensor) and not value.is_complex():
+        if value.requires_grad and torch.is_grad_enabled():
+            raise InputError(f"{what} asks for gradients, which are not supported. Use .detach().")
+        return value.detach().double()
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "biuf":
+            return torch.from_numpy(array.astype(np.float64))
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise InputError(f"{what} must be a number or an array of numbers, not {value!r:.80}.")
+
+
+def as_numbers(value: Any, what: str) -> tuple[float, ...]:
+    """One finite number or a flat list of them."""
+    tensor = as_tensor(value, what)
+    if tensor.ndim > 1:
+        raise InputError(f"{what} must be a flat list, not of shape {tuple(tensor.shape)}.")
+    numbers = tensor.cpu().numpy().reshape(-1)
+    if not np.isfinite(numbers).all():
+        raise InputError(f"{what} must be finite, not {numbers[~np.isfinite(numbers)][0]}.")
+    return tuple(numbers.tolist())
+
+
+def as_number(value: Any, what: str) -> float:
+    """One finite number."""
+    numbers = as_numbers(value, what)
+    if len(numbers) != 1:
+        raise InputError(f"{what} must be one number, not {len(numbers)}.")
+    return numbers[0]
+
+
+def as_whole(value: Any, what: str, least: int) -> int:
+    """One whole number."""
+    number = as_number(value, what)
+    if number < least or not number.is_integer():
+        raise InputError(f"{what} must be a whole number, {least} or more, not {number:g}.")
+    return int(number)
+
+
+def as_mapping(value: Any, what: str) -> dict[str, Any]:
+    """A dictionary whose keys are valid names; None is an empty one."""
+    if value is not None and not isinstance(value, Mapping):
+        raise InputError(f"{what} must be a dictionary by name, not {value!r:.80}.")
+    for name in value or {}:
+        if not (isinstance(name, str) and re.fullmatch(NAME, name)):
+            raise InputError(
+                f'{what}: "{name}" is not a name. Use letters, digits and _, with no digit first.'
+            )
+    return dict(value or {})
+
+
+def as_texts(value: Any, what: str) -> tuple[str, ...]:
+    """One string or a list of them."""
+    listed = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    texts = tuple(value) if listed else (value,)
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"{what} must be a list of strings, not {value!r:.80}.")
+    return texts
+
+
+def as_selection(value: Any, what: str, kind: str, known: Iterable[str]) -> tuple[str, ...]:
+    """One or more different names from among the known ones."""
+    names, known = as_texts(value, what), list(known)
+    if not names:
+        raise InputError(f"{what} names no {kind}. Give at least one.")
+    for position, name in enumerate(names):
+        if name not in known:
+            raise InputError(f"{what}: {unknown(kind, name, known)}")
+        if name in names[:position]:
+            raise InputError(f'{what} names "{name}" twice.')
+    return names

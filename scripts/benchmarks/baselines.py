@@ -1,0 +1,171 @@
+"""What a skilled user would write without fsptorch. It shares no code with the package."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from scipy.integrate import solve_ivp
+from scipy.sparse.linalg import expm_multiply
+from torchdiffeq import odeint
+
+PROMISE = 1e-4
+
+
+@dataclass(frozen=True)
+class Job:
+    """One parameter set under one input protocol.
+
+    Attributes:
+        changes: (reaction, species).
+        rates: Gives each reaction's rate from the counts, the parameters and the input.
+        theta: The free parameters.
+        start: The starting states, (state, species), and their probabilities.
+        switches: (time, input level), from time 0.
+        designs: The sample times of each design that uses this protocol.
+        observed: The axes that are measured.
+    """
+
+    changes: Sequence[Sequence[int]]
+    rates: Callable[[np.ndarray, np.ndarray, float], list]
+    theta: np.ndarray
+    start: tuple[np.ndarray, np.ndarray]
+    switches: Sequence[tuple[float, float]]
+    designs: Sequence[Sequence[float]]
+    observed: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The box, the solver and its tolerance."""
+
+    box: tuple[int, ...]
+    method: str = "RK45"
+    tolerance: float = 1e-9
+
+    def __str__(self) -> str:
+        tolerance = "" if self.method == "expm_multiply" else f" at {self.tolerance:.0e}"
+        return f"{self.method}{tolerance}, box {'×'.join(map(str, self.box))}"
+
+
+def error(fim: np.ndarray, truth: np.ndarray) -> float:
+    """The largest relative error along a direction holding 1e-8 of the largest eigenvalue."""
+    worst = 0.0
+    for found, exact in zip(fim, truth, strict=True):
+        values, vectors = np.linalg.eigh(exact)
+        strong = values > 1e-8 * values[-1]
+        basis = vectors[:, strong] / np.sqrt(values[strong])
+        worst = max(worst, np.abs(np.linalg.eigvalsh(basis.T @ found @ basis) - 1).max())
+    return float(worst)
+
+
+def _generators(job: Job, box: tuple[int, ...], level: float) -> list[sp.csr_array]:
+    """A and each θ ∂A/∂θ on the box, by complex step."""
+    counts = np.indices(box).reshape(len(box), -1)
+    size, matrices = counts.shape[1], []
+    rows, columns, inside = [np.arange(size)], [np.arange(size)], []
+    for change in job.changes:
+        to = counts + np.array(change)[:, None]
+        inside.append(((to >= 0) & (to < np.array(box)[:, None])).all(0))
+        rows.append(np.ravel_multi_index(to[:, inside[-1]], box))
+        columns.append(np.flatnonzero(inside[-1]))
+    for j in range(-1, len(job.theta)):
+        theta = job.theta * (1 + 1e-30j * (np.arange(len(job.theta)) == j))
+        rates = [np.broadcast_to(r, size) for r in job.rates(counts * 1.0, theta, level)]
+        rates = [np.real(r) if j < 0 else np.imag(r) * 1e30 for r in rates]
+        values = np.concatenate([-sum(rates), *(r[k] for r, k in zip(rates, inside, strict=True))])
+        matrix = sp.csr_array((values, (np.concatenate(rows), np.concatenate(columns))), (size,) * 2)
+        matrix.eliminate_zeros()
+        matrices.append(matrix)
+    return matrices
+
+
+def _system(job: Job, box: tuple[int, ...], level: float) -> sp.csr_array:
+    """The block matrix that moves p and its sensitivities together."""
+    a, *derivatives = _generators(job, box, level)
+    blocks = [[a if j == i else None for j in range(len(job.theta) + 1)] for i in range(len(job.theta) + 1)]
+    for row, derivative in zip(blocks[1:], derivatives, strict=True):
+        row[0] = derivative
+    return sp.block_array(blocks, format="csr")
+
+
+def _advance(
+    system: sp.csr_array, z: np.ndarray, times: np.ndarray, setting: Setting, deadline: float
+) -> Sequence[np.ndarray]:
+    def check_time() -> None:
+        if time.perf_counter() > deadline:
+            raise TimeoutError
+
+    def slope(_: float, y: np.ndarray) -> np.ndarray:
+        check_time()
+        return system @ y
+
+    if setting.method == "expm_multiply":
+        path = [z]
+        for span in np.diff(times, prepend=0):
+            check_time()
+            path.append(expm_multiply(system * span, path[-1]))
+        return path[1:]
+    tolerances = {"rtol": setting.tolerance, "atol": setting.tolerance * 1e-4}
+    if setting.method == "dopri5":
+        parts = (torch.from_numpy(a) for a in (system.indptr, system.indices, system.data))
+        matrix = torch.sparse_csr_tensor(*parts, system.shape, check_invariants=False)
+        grid = torch.from_numpy(np.concatenate([[0], times]))
+        return odeint(lambda _, y: matrix @ y, torch.from_numpy(z), grid, **tolerances)[1:].numpy()
+    extra = {"jac": system.tocsc()} if setting.method == "BDF" else {}
+    return solve_ivp(slope, (0, times[-1]), z, setting.method, times, **tolerances, **extra).y.T
+
+
+def snapshots(job: Job, setting: Setting, deadline: float = np.inf) -> dict[float, np.ndarray]:
+    """At each time and switch, p and its sensitivities as (column, *box), from one solve."""
+    states, probability = job.start
+    inside = (states < setting.box).all(1)
+    z = np.zeros((1 + len(job.theta), *setting.box))
+    z[(0, *states[inside].T)] = probability[inside]
+    times, found = np.unique(np.concatenate(job.designs)), {0.0: z}
+    systems = {level: _system(job, setting.box, level) for level in {u for _, u in job.switches}}
+    switches = [switch for switch in job.switches if switch[0] < times[-1]]
+    for (begin, level), (end, _) in pairwise([*switches, (times[-1], 0)]):
+        stops = np.append(times[(times > begin) & (times < end)], end)
+        path = _advance(systems[level], found[begin].ravel(), stops - begin, setting, deadline)
+        found |= {stop: y.reshape(z.shape) for stop, y in zip(stops, path, strict=True)}
+    return found
+
+
+def fims(job: Job, setting: Setting, deadline: float = np.inf) -> np.ndarray:
+    """The log-scale Fisher matrix of each design, for one cell per time."""
+    hidden = tuple(1 + axis for axis in range(len(setting.box)) if axis not in job.observed)
+    each = {}
+    for stop, z in snapshots(job, setting, deadline).items():
+        z = z.sum(hidden).reshape(len(z), -1)
+        z = z[:, z[0] > min(1e-14, setting.tolerance * 1e-8)]
+        each[stop] = (z[1:] / z[0]) @ z[1:].T
+    return np.array([sum(each[stop] for stop in design) for design in job.designs])
+
+
+def calibrate(job: Job, roomy: tuple[int, ...]) -> tuple[Setting, np.ndarray]:
+    """The fastest setting that keeps the promise, and the converged answer on a roomy box."""
+    truth = fims(job, Setting(roomy))
+    p = np.array([np.abs(z[0]) for z in snapshots(job, Setting(roomy, "RK23", 1e-6)).values()])
+    others = [tuple(1 + b for b in range(len(roomy)) if b != a) for a in range(len(roomy))]
+    marginals = [p.sum(axes).max(0) for axes in others]
+    for tail in 10.0 ** -np.arange(4, 16):
+        box = tuple(int(np.flatnonzero(marginal > tail)[-1]) + 1 for marginal in marginals)
+        if error(fims(job, Setting(box, "RK23", 1e-7)), truth) < PROMISE * 0.9:
+            break
+    best, seconds = Setting(box), np.inf
+    for method in "RK23", "RK45", "BDF", "expm_multiply":
+        for tolerance in 10.0 ** -np.arange(2, 10):
+            setting, began = Setting(box, method, tolerance), time.perf_counter()
+            try:
+                accurate = error(fims(job, setting, began + seconds), truth) < PROMISE
+            except TimeoutError:
+                break
+            if accurate and (taken := time.perf_counter() - began) < seconds:
+                best, seconds = setting, taken
+            if accurate or method == "expm_multiply":
+                break
+    return best, truth

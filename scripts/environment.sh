@@ -1,0 +1,13 @@
+# Sourced by the other scripts: sets $root, and makes .venv ready and first on the PATH.
+# The argument names the package's extras, such as "[dev]".
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+stamp="$root/.venv/installed${1:-}"
+wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)
+if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
+    echo "Setting up $root/.venv" >&2
+    [[ -x $root/.venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$root/.venv"
+    "$root/.venv/bin/pip" install --quiet --disable-pip-version-check \
+        --constraint "$root/constraints.txt" --editable "$root${1:-}" >&2
+    echo "$wanted" >"$stamp"
+fi
+PATH="$root/.venv/bin:$PATH"
