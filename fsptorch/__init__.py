@@ -13,7 +13,7 @@ _MODULES = {
     "engine.runge_kutta": ["Torchdiffeq"],
     "engine.series": ["Chebyshev", "Uniformization"],
     "model.network": ["Model"],
-    "model.prior": ["Prior"],
+    "model.prior": ["Prior", "lognormal"],
     "model.start": ["StateTable"],
     "protocol.experiment": ["Experiment"],
     "protocol.signals": ["Steps"],

@@ -143,6 +143,8 @@ class Block:
     def _move_to(self, inner: Counts, sample: int | None = None) -> None:
         """Continue on another set. Probability that it does not hold is lost."""
         limits.check_states(self.problem, inner, self.sample[0] if sample is None else sample)
+        if self.problem.on_states:
+            self.problem.on_states(inner)
         self.space = StateSet(self.problem.moves, inner)
         self.inner_states = self.space.states[: self.space.inner]
         self.operator, self.faults = build_operator(self.space, self.conditions)

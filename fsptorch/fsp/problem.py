@@ -1,10 +1,11 @@
 """What all parts of one solve share."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fsptorch.engine.operator import padded
+from fsptorch.fsp.lattice import Counts
 from fsptorch.fsp.method import FSP
 from fsptorch.fsp.states import Moves
 from fsptorch.model.batch import Batch
@@ -22,6 +23,7 @@ class Problem:
         free: The parameters whose sensitivities are carried.
         method: The user's settings.
         leak: The probability that a history may lose. The other thresholds follow from it.
+        on_states: Told of each state set that is used.
     """
 
     moves: Moves
@@ -29,6 +31,7 @@ class Problem:
     free: Sequence[str]
     method: FSP
     leak: float
+    on_states: Callable[[Counts], None] | None = None
 
     @property
     def step_tolerance(self) -> float:

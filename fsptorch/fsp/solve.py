@@ -30,10 +30,22 @@ def solve(
         theta: Parameter overrides by name. Their shapes broadcast to the batch shape.
         method: The settings, by default `FSP()`.
     """
+    return solution_of(as_problem(model, experiment, theta, method), experiment)
+
+
+def as_problem(
+    model: Model, experiment: Experiment, theta: Theta | None, method: FSP | None
+) -> Problem:
+    """Check the arguments of a solve without sensitivities."""
     if len(as_experiments(experiment, model)) > 1 or not isinstance(experiment, Experiment):
-        raise InputError("solve takes one experiment, not a list. Call it once for each.")
-    method, batch = as_method(method), Batch.of(model, theta)
-    problem = Problem(Moves(model), batch, (), method, 1e-4 * method.tolerance)
+        raise InputError("expected one experiment, not a list. Make one call for each.")
+    method = as_method(method)
+    return Problem(Moves(model), Batch.of(model, theta), (), method, 1e-4 * method.tolerance)
+
+
+def solution_of(problem: Problem, experiment: Experiment) -> Solution:
+    """Solve, and put the distributions in the order of the batch and the times."""
+    model, batch = problem.moves.model, problem.batch
     kept: list[Snapshots] = []
     effort = Sweep([experiment], lambda task: _Distributions(task, kept)).run(problem)
 
@@ -47,7 +59,7 @@ def solve(
         torch.from_numpy(merged.states[order]).to(merged.z.device, torch.int64),
         batch.unflatten(merged.z[rows[..., None], order, 0]),
         batch.unflatten(merged.loss[rows, 0, 0]),
-        type(method.integrator).__name__,
+        type(problem.method.integrator).__name__,
         effort,
     )
 

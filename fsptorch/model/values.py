@@ -1,5 +1,6 @@
 """Turn what a user passes into checked numbers and names."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -31,6 +32,8 @@ def as_tensor(value: Any, what: str) -> Tensor:
 
 def as_numbers(value: Any, what: str) -> tuple[float, ...]:
     """One finite number or a flat list of them."""
+    if type(value) is float and math.isfinite(value):  # The usual case, many times in a large grid.
+        return (value,)
     tensor = as_tensor(value, what)
     if tensor.ndim > 1:
         raise InputError(f"{what} must be a flat list, not of shape {tuple(tensor.shape)}.")
@@ -48,11 +51,12 @@ def as_number(value: Any, what: str) -> float:
     return numbers[0]
 
 
-def as_whole(value: Any, what: str, least: int) -> int:
+def as_whole(value: Any, what: str, least: int, most: float = np.inf) -> int:
     """One whole number."""
     number = as_number(value, what)
-    if number < least or not number.is_integer():
-        raise InputError(f"{what} must be a whole number, {least} or more, not {number:g}.")
+    if not (least <= number <= most and number.is_integer()):
+        span = f"{least} or more" if most == np.inf else f"from {least} to {most:,}"
+        raise InputError(f"{what} must be a whole number, {span}, not {number:g}.")
     return int(number)
 
 

@@ -1,0 +1,77 @@
+"""The master equation's matrix, for use outside fsptorch."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.fsp.lattice import distinct, locate
+from fsptorch.fsp.method import FSP
+from fsptorch.fsp.rates import Conditions, build_operator
+from fsptorch.fsp.solve import as_problem, solution_of
+from fsptorch.fsp.states import StateSet
+from fsptorch.model.batch import Theta
+from fsptorch.model.network import Model
+from fsptorch.model.values import as_number
+from fsptorch.protocol.experiment import Experiment
+
+
+@dataclass(frozen=True, eq=False)
+class Generator:
+    """dp/dt = matrix @ p. A column adds up to minus the rate of leaving the state set.
+
+    Attributes:
+        species: The model's species.
+        states: (state, species), int64.
+        matrix: (*batch, state, state), sparse COO; entry [i, j] is the rate from state j to i.
+        start: (state,), the initial distribution.
+    """
+
+    species: tuple[str, ...]
+    states: Tensor
+    matrix: Tensor
+    start: Tensor
+
+
+def generator(
+    model: Model,
+    experiment: Experiment,
+    theta: Theta | None = None,
+    *,
+    at: float = 0.0,
+    method: FSP | None = None,
+) -> Generator:
+    """The generator on all the states that the experiment visits, which do not depend on `at`.
+
+    Args:
+        model: The reaction network.
+        experiment: Its `times` and `inputs` decide the states.
+        theta: Parameter overrides by name. Their shapes broadcast to the batch shape.
+        at: The matrix has the input levels that hold from this time on.
+        method: The settings, by default `FSP()`.
+    """
+    problem, at = as_problem(model, experiment, theta, method), as_number(at, "at")
+    first, probability = model.initial.states(model.species)
+    visited = [first]
+    solution_of(replace(problem, on_states=visited.append), experiment)
+    space, batch = StateSet(problem.moves, distinct(np.concatenate(visited))[0]), problem.batch
+    levels = np.tile(experiment.levels(model, at), (len(batch), 1))
+    operator, _ = build_operator(space, Conditions(batch, (), np.arange(len(batch)), levels))
+
+    row, column, slot = operator.entries()
+    inside = row < space.inner
+    values = operator.table[:, slot[inside], 0]
+    member, entry = values.nonzero(as_tuple=True)
+    axes = torch.unravel_index(member, batch.shape) if batch.shape else ()
+    matrix = torch.sparse_coo_tensor(
+        torch.stack([*axes, row[inside][entry], column[inside][entry]]),
+        values[member, entry],
+        (*batch.shape, space.inner, space.inner),
+        check_invariants=True,
+    )
+    states = space.states[: space.inner]
+    start = values.new_zeros(space.inner)
+    start[locate(states, first)] = values.new_tensor(probability)
+    counts = torch.from_numpy(states).to(values.device, torch.int64)
+    return Generator(model.species, counts, matrix.coalesce(), start)
