@@ -25,6 +25,7 @@ class Operator:
     Entry k of row i stands in column `source[i, k]` and has the value `table[g, slot[i, k], 0]`
     in matrix g, followed along the last axis by its derivatives. Entries that are always equal
     share a slot, which keeps the table in cache. Slot 0 holds zeros and fills short rows.
+    Entry 0 of every row is on the diagonal.
     A column whose derivatives are zero is an ordinary right-hand side.
 
     Attributes:
@@ -44,14 +45,15 @@ class Operator:
         cls, size: int, row: Tensor, column: Tensor, slot: Tensor, table: Tensor
     ) -> "Operator":
         """Gather entries, given in any order, into rows. Repeated positions add."""
-        order = torch.argsort(row, stable=True)
-        row = row[order].long()
+        order = torch.argsort(2 * row + (row != column), stable=True)
+        row, column = row[order].long(), column[order]
         counts = torch.bincount(row, minlength=size)
-        place = torch.arange(len(row), device=row.device) - (counts.cumsum(0) - counts)[row]
+        first = (counts.cumsum(0) - counts)[row]
+        place = torch.arange(len(row), device=row.device) - first + (column[first] != row)
         own = torch.arange(size, dtype=torch.int32, device=row.device)
-        sources = own[:, None].repeat(1, max(int(counts.max()), 1))
+        sources = own[:, None].repeat(1, 1 + int(place.max()) if len(row) else 1)
         slots = torch.zeros_like(sources)
-        sources[row, place] = column[order].int()
+        sources[row, place] = column.int()
         slots[row, place] = slot[order].int()
         return cls(sources, slots, table)
 

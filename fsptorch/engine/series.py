@@ -12,9 +12,9 @@ from typing import get_args
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fsptorch.engine import kernels
+from fsptorch.engine.cutoff import rounding, terms_needed
 from fsptorch.engine.integrator import Integrator, Outcome, Request
 from fsptorch.engine.kernels import KernelName
 from fsptorch.engine.kernels.recurrence import ROUND, Recurrence
@@ -61,13 +61,14 @@ class _Series(Integrator):
         """Attempt the step."""
         reach = np.where(request.reach > 0, request.reach, _FIRST_REACH)
         chebyshev = self._uses_chebyshev(reach, request.tolerance)
-        job, rho = _recurrence(request, chebyshev)
+        job, rho, weights = _recurrence(request, chebyshev)
         kernel = kernels.select(self.kernel, request.z.device)
-        products, sizes, amplification = _sum(job, kernel, request)
+        products, sizes, converged = _sum(job, kernel, weights, chebyshev, request.tolerance)
 
         allowed = max(request.tolerance, _FINEST_CHEBYSHEV) / _ROUNDING + rho
-        accurate = np.where(chebyshev, amplification <= allowed, np.isfinite(amplification))
-        safe = _safe_reach(sizes, np.maximum(allowed / (SAFE * np.sqrt(rho + 1)), 30))
+        limit = np.maximum(allowed / (SAFE * np.sqrt(rho + 1)), 30)
+        factor, safe = rounding(weights, sizes, products, limit)
+        accurate = converged & (factor < np.where(chebyshev, allowed, np.inf))
         # A short step sees too few terms to vouch for a much longer one.
         longest = np.where(accurate, np.maximum(reach, GROW * rho), rho / 2)
         reach = np.where(chebyshev, np.fmin(SH * safe, longest), 1.5 * reach)
@@ -98,8 +99,8 @@ class Uniformization(_Series):
         return np.zeros(len(reach), bool)
 
 
-def _recurrence(request: Request, chebyshev: Mask) -> tuple[Recurrence, Floats]:
-    """Set up the series with its term 0 summed, and give each member's ρ."""
+def _recurrence(request: Request, chebyshev: Mask) -> tuple[Recurrence, Floats, Floats]:
+    """Set up the series with its term 0 summed, and give each member's ρ and longest weights."""
     z, owner = request.z, request.owner
     lo, hi = (bound[request.matrix] for bound in request.operator.spectrum)
     radius = np.maximum((hi - lo) / 2, 1e-150 + 1e-3 * np.abs(hi))
@@ -120,55 +121,31 @@ def _recurrence(request: Request, chebyshev: Mask) -> tuple[Recurrence, Floats]:
     terms = z.new_empty(len(z), 2, *z.shape[1:])
     terms[:, 0], terms[:, 1] = z, 0
     sizes = z.new_zeros(len(z), count + 1)
-    sizes[:, 0] = z.abs().sum((1, 2))
-    sums = z[owner].mul_(on_device[:, 0, None, None])
+    sizes[:, 0] = torch.linalg.vector_norm(z, 1, (1, 2))
+    sums = z.index_select(0, torch.from_numpy(owner).to(z.device)).mul_(on_device[:, 0, None, None])
     coefficients = torch.from_numpy(abc).to(z.device)
     job = Recurrence(
         request.operator, request.matrix, coefficients, request.begin, on_device, terms, sums, sizes
     )
-    return job, longest
+    return job, longest, weights[request.last]
 
 
-def _sum(job: Recurrence, kernel: kernels.Kernel, request: Request) -> tuple[Ints, Tensor, Floats]:
-    """Add terms until the rest is negligible.
+def _sum(
+    job: Recurrence, kernel: kernels.Kernel, weights: Floats, chebyshev: Mask, tolerance: float
+) -> tuple[Ints, Floats, Mask]:
+    """Add terms until the rest is negligible; `weights` are those of each member's longest sum.
 
     Returns:
-        Each member's number of terms; their relative sizes, continued by extrapolation; and the
-        factor by which they magnify rounding (infinite where the series did not converge).
+        Each member's last term; the terms' relative sizes, with a forecast; whether it converged.
     """
-    weights = job.weights[request.last]
-    tails = weights.flip(1).cumsum(1).flip(1)
-    unit = job.sizes[:, :1].clamp_min(1e-300)
-    done = np.zeros(len(weights), np.int64)
-    # Chebyshev terms of a normal matrix grow as k + 1; start by expecting no more.
-    index = torch.arange(weights.shape[1], device=weights.device)
-    expected = torch.where(job.abc[:, 2:] < 0, index + 1, 1)
+    done, sizes = np.zeros(len(weights), np.int64), np.ones_like(weights)
     while True:
-        rest = (weights * expected).flip(1).cumsum(1).flip(1)
-        needed = (~(rest < request.tolerance)).sum(1).cpu().numpy() - 1
-        needed = ROUND * np.maximum(-(-needed // ROUND), 1)
+        needed = terms_needed(weights, sizes, done, chebyshev, tolerance)
         converged = needed <= done
-        target = np.where(converged | (needed >= len(index) - 1), done, needed)
+        target = np.where(converged | (needed >= weights.shape[1] - 1), done, needed)
         if (target == done).all():
-            break
+            return done, sizes, converged
         kernel(job, done, target)
-        done = target
-        expected = _extrapolate(job.sizes / unit, torch.from_numpy(done).to(index.device), index)
-    amplification = (job.sizes / unit * tails).sum(1).cpu().numpy()
-    sizes = torch.where(job.sizes > 0, job.sizes / unit, expected)
-    return done, sizes, np.where(converged & np.isfinite(amplification), amplification, np.inf)
-
-
-def _extrapolate(sizes: Tensor, done: Tensor, index: Tensor) -> Tensor:
-    """The sizes of later terms, if they go on growing as the last few did; (member, term)."""
-    recent = sizes.gather(1, (done[:, None] - index[:ROUND]).clamp_min(0)).clamp_min(1e-300)
-    now, before = recent.view(-1, 2, ROUND // 2).amax(2).log().T[..., None]
-    growth = (now - before).clamp_min(0) / (ROUND // 2)
-    return (now + growth * (index - done[:, None]).clamp_min(0)).clamp_max(600).exp()
-
-
-def _safe_reach(sizes: Tensor, limit: Floats) -> Floats:
-    """The ρ at which weights of about exp(−k² / 2ρ) hold every term's growth under the limit."""
-    k = torch.arange(1, sizes.shape[1] + 1, dtype=sizes.dtype, device=sizes.device)
-    excess = (sizes / k / torch.from_numpy(limit[:, None]).to(sizes.device)).clamp_min(1).log()
-    return (k**2 / (2 * excess)).amin(1).cpu().numpy()
+        done, sizes = target, job.sizes.cpu().numpy()
+        with np.errstate(all="ignore"):  # Terms that overflow fail the step.
+            sizes = sizes / np.maximum(sizes[:, :1], 1e-300)

@@ -52,7 +52,7 @@ def predict(
     known = np.empty((0, len(changes)))
     count, depth = max(_FIRST_CANDIDATES, most), _FIRST_DEPTH
     while True:
-        states, found = explore(states, edge, changes, depth, count)
+        states, _, found = explore(states, edge, changes, depth, count)
         found[: len(target)] = np.maximum(found[: len(target)], target)
         target = found
         known = np.concatenate([known, rates(states[len(known) :])])

@@ -68,7 +68,7 @@ class StateSet:
     def __init__(self, moves: Moves, inner: Counts) -> None:
         self.moves, self.inner = moves, len(inner)
         inner, rows = ordered(inner), np.arange(len(inner))
-        self.states, target = explore(inner, rows, moves.changes, 1, 0)
+        self.states, _, target = explore(inner, rows, moves.changes, 1, 0)
         self.cases = list(_cases(moves, inner))
         shape = len(self.states), 1 + len(self.cases)
         self.source = np.arange(shape[0], dtype=np.int32).repeat(shape[1]).reshape(shape)

@@ -37,7 +37,7 @@ def run(job: Recurrence, first: Ints, last: Ints) -> None:
         for done in range(0, (last - first)[members].max(), stride):
             checkpoint()
             ends = np.minimum(last, first + done + stride)
-            _advance(*arrays, job.matrix, job.begin, members, first + done, ends, *shape)
+            _advance(*arrays, job.matrix, job.begin, members, first + done, ends, shape)
 
     members = np.flatnonzero(last > first)
     work = np.cumsum((last - first)[members]) * operator.size
@@ -47,15 +47,23 @@ def run(job: Recurrence, first: Ints, last: Ints) -> None:
 
 
 @numba.njit(inline="always")
-def _row(source: Any, slot: Any, table: Floats, u: Floats, i: int, like: Any, entries: Any) -> Any:
-    """Row i of A u, with the sensitivity coupling."""
-    product = coupling = splat(0.0, like)
-    for k in range(len(entries)):
+def _term(
+    source: Any, slot: Any, table: Floats, abc: Any, u: Floats, other: Floats, i: int, shape: Any
+) -> Any:
+    """Row i of the next term, which replaces the previous one. Returns the three, newest first."""
+    like, entries = shape
+    current, previous, zero = load(u, i, like), load(other, i, like), splat(0.0, like)
+    s = slot[np.uint64(i * len(entries))]
+    product = fma(splat(load_first(table, s, like), like), current, zero)
+    coupling = fma(load(table, s, like), splat(load_first(u, i, like), like), zero)
+    for k in range(1, len(entries)):
         at = np.uint64(i * len(entries) + k)
         j, s = source[at], slot[at]
         product = fma(splat(load_first(table, s, like), like), load(u, j, like), product)
         coupling = fma(load(table, s, like), splat(load_first(u, j, like), like), coupling)
-    return add_rest(product, coupling)
+    new = fma(abc[0], add_rest(product, coupling), fma(abc[1], current, fma(abc[2], previous, zero)))
+    store(other, i, new)
+    return new, current, previous
 
 
 @numba.njit(nogil=True, cache=True)
@@ -73,15 +81,14 @@ def _advance(
     members: Ints,
     first: Ints,
     last: Ints,
-    like: Any,
-    entries: Any,
+    shape: Any,
 ) -> None:
-    rows, zero = terms.shape[2], splat(0.0, like)
+    rows, like = terms.shape[2], shape[0]
     due = np.empty(len(weights), np.int64)
     due_weights = np.empty((len(weights), 3))
     for m in members:
         table = tables[matrix[m]]
-        a, b, c = splat(abc[m, 0], like), splat(abc[m, 1], like), splat(abc[m, 2], like)
+        factors = splat(abc[m, 0], like), splat(abc[m, 1], like), splat(abc[m, 2], like)
         for k in range(first[m] + 1, last[m] + 1):
             u, other = terms[m, 1 - k % 2], terms[m, k % 2]
             count = 0
@@ -91,12 +98,11 @@ def _advance(
                     for back in range(3):
                         due_weights[count, back] = weights[q, k - back]
                     count += 1
-            size = zero
-            for i in range(rows):
-                current, previous = load(u, i, like), load(other, i, like)
-                new = fma(b, current, fma(c, previous, zero))
-                new = fma(a, _row(source, slot, table, u, i, like, entries), new)
-                store(other, i, new)
+            size = splat(0.0, like)
+            for i in range(0 if count else rows):
+                size = add_abs(size, _term(source, slot, table, factors, u, other, i, shape)[0])
+            for i in range(rows if count else 0):
+                new, current, previous = _term(source, slot, table, factors, u, other, i, shape)
                 size = add_abs(size, new)
                 for d in range(count):
                     value = fma(splat(due_weights[d, 0], like), new, load(sums, due[d] + i, like))
