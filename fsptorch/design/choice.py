@@ -90,7 +90,9 @@ class Choice:
     @cached_property
     def after(self) -> dict[str, Fold]:
         """The same, with these experiments added."""
-        return self.knowledge.folds(self.knowledge.prior + self.knowledge.earlier + self.information)
+        return self.knowledge.folds(
+            self.knowledge.prior + self.knowledge.earlier + self.information
+        )
 
     @cached_property
     def unlearnable(self) -> list[str]:

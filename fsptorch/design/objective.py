@@ -70,7 +70,9 @@ class Objective:
 
     def worthless(self, scores: Tensor) -> bool:
         """Whether none is better than a singular matrix's."""
-        return bool(scores.max() <= self.criterion.score(scores.new_tensor([self.criterion.worthless])))
+        return bool(
+            scores.max() <= self.criterion.score(scores.new_tensor([self.criterion.worthless]))
+        )
 
     def sighted(self, sets: Ints) -> tuple["Objective", Tensor]:
         """The objective with the fewest blind directions that lets a set score, and the merits."""

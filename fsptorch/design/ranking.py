@@ -52,7 +52,9 @@ class Ranking:
     def information(self) -> Tensor:
         """Each design's own Fisher matrix, (sample, design, free, free), as `fisher` gives it."""
         matrices, units = self._objective.information, self._objective.units
-        return matrices if units is None else matrices / (units[..., None] * units[:, None])[:, None]
+        return (
+            matrices if units is None else matrices / (units[..., None] * units[:, None])[:, None]
+        )
 
     @cached_property
     def best(self) -> Choice:

@@ -54,7 +54,9 @@ def _best_from(objective: Objective, chosen: Ints) -> tuple[Ints, bool]:
     if comb(designs + count - 1, count) > _MOST_SETS:
         return _exchange(objective, chosen), False
     every = chain.from_iterable(combinations_with_replacement(range(designs), count))
-    chosen, proven = _branch_and_bound(objective, np.fromiter(every, np.int64).reshape(-1, count), chosen)
+    chosen, proven = _branch_and_bound(
+        objective, np.fromiter(every, np.int64).reshape(-1, count), chosen
+    )
     return chosen if proven else _exchange(objective, chosen), proven
 
 

@@ -25,8 +25,9 @@ def terms_needed(
     needed = np.empty_like(done)
     for m in range(len(done)):
         _forecast(sizes[m], done[m], chebyshev[m])
+        # Uniformization takes many short steps, whose errors all have one sign.
         k, rest = weights.shape[1], 0.0
-        while k > 1 and rest < tolerance:
+        while k > 1 and rest < tolerance * (1 if chebyshev[m] else 1e-4):
             k -= 1
             rest += weights[m, k] * sizes[m, k]
         needed[m] = ROUND * -(-k // ROUND)

@@ -22,8 +22,6 @@ from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 from fsptorch.engine.weights import series_weights
 from fsptorch.errors import InputError, unknown
 
-import os
-SAFE=float(os.environ.get('SAFE',30));GROW=float(os.environ.get('GROW',3));SH=float(os.environ.get('SH',.85))
 _ROUNDING = 2.0**-52
 _FINEST_CHEBYSHEV = 1e-14  # Its terms cancel, so rounding bars anything finer.
 _FIRST_REACH = 300.0
@@ -66,12 +64,12 @@ class _Series(Integrator):
         products, sizes, converged = _sum(job, kernel, weights, chebyshev, request.tolerance)
 
         allowed = max(request.tolerance, _FINEST_CHEBYSHEV) / _ROUNDING + rho
-        limit = np.maximum(allowed / (SAFE * np.sqrt(rho + 1)), 30)
+        limit = np.maximum(allowed / (30 * np.sqrt(rho + 1)), 30)
         factor, safe = rounding(weights, sizes, products, limit)
         accurate = converged & (factor < np.where(chebyshev, allowed, np.inf))
         # A short step sees too few terms to vouch for a much longer one.
-        longest = np.where(accurate, np.maximum(reach, GROW * rho), rho / 2)
-        reach = np.where(chebyshev, np.fmin(SH * safe, longest), 1.5 * reach)
+        longest = np.where(accurate, np.maximum(reach, 2 * rho), rho / 2)
+        reach = np.where(chebyshev, np.fmin(0.85 * safe, longest), 1.5 * reach)
         return Outcome(job.sums, accurate, np.clip(reach, 10, _LONGEST_REACH), products)
 
 

@@ -16,13 +16,12 @@ from fsptorch.fsp.rates import Conditions, build_operator, move_rates
 from fsptorch.fsp.snapshots import Snapshots, loss_of
 from fsptorch.fsp.states import StateSet
 
-import os
 _FIRST_GROWTH = 3000  # States that may be added on a guess alone.
-_GUESS_MARGIN = float(os.environ.get("GM", 1e-2))  # Of a step's allowance: the least likely state to add.
-_KEEP_MARGIN = float(os.environ.get("KM", 1e-5))
-_NEARLY = float(os.environ.get("NE", 0.3))
-_SPARSE = float(os.environ.get("SP", 0.6))
-DEBUG = os.environ.get("DEBUG")
+# As shares of the probability that a step may lose:
+_GUESS_MARGIN = 3e-3  # The least likely state to add.
+_KEEP_MARGIN = 1e-4  # The least likely state to keep.
+_NEARLY = 0.1  # A leak that calls for more states before the next step.
+_SPARSE = 0.6  # The set is chosen afresh when less than this share of it is worth keeping.
 
 
 class Crowded(Exception):  # noqa: N818
@@ -74,7 +73,6 @@ class Block:
             leak /= self._allowance(attempt.length)[:, None]
             used = leak.sum(1)
             good = attempt.accurate & (used <= 1)
-            if DEBUG: print(f"n={len(self.states)} inner={inner} m={len(good)} t={march.clock.min():.4g} h={attempt.length.min():.4g} rho={attempt.length[0]*self.operator.exit_rate[0]:.0f} outs={len(attempt.stop)} acc={attempt.accurate.sum()} good={good.sum()} used={used.max():.1e} prod={march.products.mean():.0f} reach={march.reach.min():.0f}")
 
             outputs = march.accept(attempt, good)
             march.z[:, inner:] = 0
@@ -135,10 +133,14 @@ class Block:
         added = self._predict(weight, inner, guide, horizon, most)
         self._move_to(np.concatenate([self.inner_states, added]), samples[worst])
 
-    def _predict(self, weight: Floats, closed: int, guide: int, horizon: float, most: int) -> Counts:
+    def _predict(
+        self, weight: Floats, closed: int, guide: int, horizon: float, most: int
+    ) -> Counts:
         moves = self.problem.moves
         rates = partial(move_rates, moves, self.conditions, guide)
-        return predict(self.states, weight, closed, moves.changes, rates, max(horizon, 1e-150), most)
+        return predict(
+            self.states, weight, closed, moves.changes, rates, max(horizon, 1e-150), most
+        )
 
     def _move_to(self, inner: Counts, sample: int | None = None) -> None:
         """Continue on another set. Probability that it does not hold is lost."""

@@ -1,6 +1,5 @@
 """What all parts of one solve share."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -36,7 +35,7 @@ class Problem:
     @property
     def step_tolerance(self) -> float:
         """The integrator's error in one step."""
-        return self.leak * float(os.environ.get('ST',1e-3))
+        return self.leak * 1e-2
 
     @property
     def noise(self) -> float:

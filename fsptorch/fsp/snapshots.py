@@ -51,7 +51,9 @@ class Snapshots:
         lists = {id(part.states): part.states for part in parts}
         states, rows = distinct(np.concatenate(list(lists.values())))
         sizes = [len(each) for each in lists.values()]
-        places = dict(zip(lists, torch.from_numpy(rows).to(parts[0].z.device).split(sizes), strict=True))
+        places = dict(
+            zip(lists, torch.from_numpy(rows).to(parts[0].z.device).split(sizes), strict=True)
+        )
         counts = [len(part.z) for part in parts]
         z = parts[0].z.new_zeros(sum(counts), len(states), parts[0].z.shape[2])
         for part, share in zip(parts, z.split(counts), strict=True):

@@ -15,7 +15,7 @@ from fsptorch.model.batch import Batch, Theta
 from fsptorch.model.network import Model
 from fsptorch.model.values import as_selection
 from fsptorch.protocol.experiment import Experiment, as_experiments
-import os
+
 
 def fisher(
     model: Model,
@@ -69,7 +69,7 @@ def unit_free_information(
         )
     result = batch.values.new_zeros(len(batch), len(experiments), len(free), len(free))
     sweep = Sweep(experiments, lambda task: OutcomeReader(task, experiments, result), **listeners)
-    sweep.run(Problem(Moves(model), batch, free, method, float(os.environ.get("LK",1e-4)) * method.tolerance))
+    sweep.run(Problem(Moves(model), batch, free, method, 1e-2 * method.tolerance))
     return result
 
 

@@ -68,7 +68,7 @@ class OutcomeReader(Reader):
         at_zero = batch.columns(free)[part.sample] == 0
         if at_zero.any():
             opened = ((z[..., 1 : 1 + len(free)] != 0) & (z[..., :1] == 0)).any(1)
-            opened |= (part.loss.diagonal(dim1=1, dim2=2)[:, 1 : 1 + len(free)] > 1e-3)
+            opened |= part.loss.diagonal(dim1=1, dim2=2)[:, 1 : 1 + len(free)] > 1e-3
             for row, column in (opened & at_zero).nonzero().tolist():
                 raise ModelError(
                     f'the information on "{free[column]}" is infinite at 0, because any other '

@@ -155,7 +155,9 @@ def _function(name: str, count: int) -> Callable[..., Tensor]:
             raise InputError(f"{name} takes two or more arguments, not {count}.")
         return lambda *x: reduce(_OF_MANY[name], x)
     if name not in _OF_ONE:
-        raise InputError(f"{unknown('function', name, [*_OF_ONE, *_OF_MANY])} For a product, use *.")
+        raise InputError(
+            f"{unknown('function', name, [*_OF_ONE, *_OF_MANY])} For a product, use *."
+        )
     if count != 1:
         raise InputError(f"{name} takes one argument, not {count}.")
     return _OF_ONE[name]

@@ -109,7 +109,9 @@ class Model:
     def _check_names(self) -> None:
         kinds: dict[str, str] = {}
         groups = self.species, self.parameters, self.inputs, self.definitions
-        for kind, names in zip(("species", "parameter", "input", "definition"), groups, strict=True):
+        for kind, names in zip(
+            ("species", "parameter", "input", "definition"), groups, strict=True
+        ):
             for name in names:
                 if name == "t":
                     raise InputError(f'"t" is time. Give the {kind} another name.')
@@ -148,9 +150,13 @@ def _definitions(given: Mapping[str, str | float] | None) -> dict[str, Expressio
     parsed = {}
     for name, text in as_mapping(given, "definitions").items():
         with located(f'definition "{name}"'):
-            parsed[name] = Expression(text if isinstance(text, str) else repr(as_number(text, "it")))
+            parsed[name] = Expression(
+                text if isinstance(text, str) else repr(as_number(text, "it"))
+            )
     try:
-        order = list(TopologicalSorter({name: e.names for name, e in parsed.items()}).static_order())
+        order = list(
+            TopologicalSorter({name: e.names for name, e in parsed.items()}).static_order()
+        )
     except CycleError as error:
         raise InputError(f"definitions go in a circle: {' -> '.join(error.args[1])}.") from None
     return {name: parsed[name] for name in order if name in parsed}

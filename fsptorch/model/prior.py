@@ -149,7 +149,9 @@ def _checked(belief: Any, names: int) -> dist.Distribution | Tensor:
     if not isinstance(belief, dist.Distribution):
         table = as_tensor(belief, "a belief that is no torch distribution").cpu()
         if table.ndim not in (1, 2) or not len(table) or not table.isfinite().all():
-            raise InputError("give a distribution, or finite samples as (sample,) or (sample, name).")
+            raise InputError(
+                "give a distribution, or finite samples as (sample,) or (sample, name)."
+            )
         part = table.reshape(len(table), -1)
     if _size(part) != names:
         raise InputError(f"the belief is about {_size(part)} value(s), for {names} name(s).")

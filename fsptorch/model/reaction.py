@@ -52,6 +52,8 @@ def _side(text: str) -> Counter[str]:
     for term in text.split("+"):
         match = _TERM.fullmatch(term)
         if not match:
-            raise InputError(f'"{term.strip()}" is not a species or a whole multiple of one. {_FORM}')
+            raise InputError(
+                f'"{term.strip()}" is not a species or a whole multiple of one. {_FORM}'
+            )
         counts[match[2]] += int(match[1] or 1)
     return counts

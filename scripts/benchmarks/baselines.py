@@ -77,7 +77,9 @@ def _generators(job: Job, box: tuple[int, ...], level: float) -> list[sp.csr_arr
         rates = [np.broadcast_to(r, size) for r in job.rates(counts * 1.0, theta, level)]
         rates = [np.real(r) if j < 0 else np.imag(r) * 1e30 for r in rates]
         values = np.concatenate([-sum(rates), *(r[k] for r, k in zip(rates, inside, strict=True))])
-        matrix = sp.csr_array((values, (np.concatenate(rows), np.concatenate(columns))), (size,) * 2)
+        matrix = sp.csr_array(
+            (values, (np.concatenate(rows), np.concatenate(columns))), (size,) * 2
+        )
         matrix.eliminate_zeros()
         matrices.append(matrix)
     return matrices
@@ -86,7 +88,10 @@ def _generators(job: Job, box: tuple[int, ...], level: float) -> list[sp.csr_arr
 def _system(job: Job, box: tuple[int, ...], level: float) -> sp.csr_array:
     """The block matrix that moves p and its sensitivities together."""
     a, *derivatives = _generators(job, box, level)
-    blocks = [[a if j == i else None for j in range(len(job.theta) + 1)] for i in range(len(job.theta) + 1)]
+    blocks = [
+        [a if j == i else None for j in range(len(job.theta) + 1)]
+        for i in range(len(job.theta) + 1)
+    ]
     for row, derivative in zip(blocks[1:], derivatives, strict=True):
         row[0] = derivative
     return sp.block_array(blocks, format="csr")

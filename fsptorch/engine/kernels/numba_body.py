@@ -61,7 +61,9 @@ def _term(
         j, s = source[at], slot[at]
         product = fma(splat(load_first(table, s, like), like), load(u, j, like), product)
         coupling = fma(load(table, s, like), splat(load_first(u, j, like), like), coupling)
-    new = fma(abc[0], add_rest(product, coupling), fma(abc[1], current, fma(abc[2], previous, zero)))
+    new = fma(
+        abc[0], add_rest(product, coupling), fma(abc[1], current, fma(abc[2], previous, zero))
+    )
     store(other, i, new)
     return new, current, previous
 

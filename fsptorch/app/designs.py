@@ -1,0 +1,138 @@
+"""A study's experiments: templates whose numbers may be expressions in the grid variables."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from math import floor, isfinite, prod
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+
+from fsptorch.app.schema import ExperimentSection, RangeSection, explain
+from fsptorch.design.space import MAX_DESIGNS, Grid, Settings, Space, check_size
+from fsptorch.errors import InputError, located
+from fsptorch.model.expression import Expression
+from fsptorch.model.values import as_mapping, as_number, as_numbers, as_whole
+from fsptorch.protocol.experiment import Experiment
+from fsptorch.protocol.signals import Steps
+
+_Formula = Callable[[Settings], float]
+
+
+class Template:
+    """An experiment for each setting of the grid variables.
+
+    Attributes:
+        variables: Those that it uses.
+    """
+
+    def __init__(self, section: ExperimentSection, known: Sequence[str]) -> None:
+        self._known, self._observe = known, section.observe
+        self.variables: set[str] = set()
+        with located("times"):
+            self._times = self._formulas(section.times)
+        with located("cells"):
+            self._cells = self._formulas(section.cells)
+        self._inputs = {}
+        for name, steps in section.inputs.items():
+            with located(f'input "{name}"'):
+                self._inputs[name] = [self._formulas(pair) for pair in _pairs(steps)]
+
+    def __call__(self, /, **settings: float) -> Experiment:
+        """The experiment at those settings."""
+        inputs = {
+            name: Steps([(time(settings), level(settings)) for time, level in steps])
+            for name, steps in self._inputs.items()
+        }
+        times, cells = ([formula(settings) for formula in f] for f in (self._times, self._cells))
+        return Experiment(times, cells, self._observe, inputs)
+
+    def _formulas(self, given: Any) -> list[_Formula]:
+        return [self._formula(item) for item in (given if isinstance(given, list) else [given])]
+
+    def _formula(self, given: Any) -> _Formula:
+        if not isinstance(given, str):
+            number = as_number(given, "each entry")
+            return lambda settings: number
+        with located(f'"{given:.80}"'):
+            expression = Expression(given)
+            expression.check_names(self._known)
+        self.variables.update(expression.names)
+
+        @cache
+        def value(*numbers: float) -> float:
+            scope = dict(
+                zip(expression.names, torch.tensor(numbers, dtype=torch.float64), strict=True)
+            )
+            return float(expression(scope.__getitem__))
+
+        return lambda settings: value(*[settings[name] for name in expression.names])
+
+
+def design_space(sections: Sequence[ExperimentSection], grid: Mapping[str, Any]) -> Space:
+    """Each experiment at every combination of the grid variables that it uses."""
+    axes, templates = {}, {}
+    for name, given in as_mapping(grid, "design.grid").items():
+        with located(f"design.grid.{name}"):
+            axes[name] = _axis(given)
+    for number, section in enumerate(sections, 1):
+        name = section.name or f"experiment {number}"
+        with located(name):
+            if name in templates:
+                raise InputError("two experiments have this name.")
+            templates[name] = Template(section, list(axes))
+    for name in axes:
+        if not any(name in template.variables for template in templates.values()):
+            raise InputError(f'design.grid: no experiment uses "{name}". Use it, or remove it.')
+    named = len(templates) > 1 or not axes
+    if named and "name" in axes:
+        raise InputError('design.grid: "name" labels the experiments. Call the variable otherwise.')
+    check_size(sum(prod(len(axes[v]) for v in each.variables) for each in templates.values()))
+    designs = []
+    for name, template in templates.items():
+        with located(name):
+            own = Grid(template, **{v: axes[v] for v in axes if v in template.variables})
+        label = {"name": name} if named else {}
+        designs += [({**label, **s}, e) for s, e in zip(own.settings, own, strict=True)]
+    return Space(designs)
+
+
+def _pairs(steps: Any) -> list[list[Any]]:
+    """(time, level) pairs, from a table by time, from pairs, or from one level."""
+    if isinstance(steps, dict):
+        if any(isinstance(level, dict) for level in steps.values()):
+            raise InputError('put a time with a decimal point in quotes, as in { "1.5" = 1 }.')
+        return [list(pair) for pair in steps.items()]
+    if not isinstance(steps, list):
+        return [[0, steps]]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in steps):
+        raise InputError(
+            "give one level, or a list of [time, level] pairs such as [[5, 1], [9, 0]]."
+        )
+    return steps
+
+
+def _axis(given: Any) -> list[float]:
+    if not isinstance(given, dict):
+        return list(dict.fromkeys(as_numbers(given, "the values")))
+    try:
+        span = RangeSection.model_validate(given)
+    except ValidationError as error:
+        raise explain(error) from None
+    if (span.step is None) == (span.count is None) or (span.log and span.count is None):
+        raise InputError("give either step or count; log needs count.")
+    if not (isfinite(span.stop - span.start) and span.start <= span.stop):
+        raise InputError("start and stop must be finite, and start the smaller.")
+    if span.step is not None:
+        if not 0 < span.step < np.inf:
+            raise InputError(f"step must be positive, not {span.step:g}.")
+        count = floor(min((span.stop - span.start) / span.step, 1e18) + 1e-9) + 1
+        check_size(count)
+        values = span.start + span.step * np.arange(count)
+    elif span.log and span.start <= 0:
+        raise InputError("with log, start must be positive.")
+    else:
+        spaced = np.geomspace if span.log else np.linspace
+        values = spaced(span.start, span.stop, as_whole(span.count, "count", 1, MAX_DESIGNS))
+    return [float(f"{value:.14g}") for value in values]  # So that 0.1 + 0.2 is 0.3.

@@ -1,0 +1,88 @@
+"""The answer to a study, and its form as result.json."""
+
+import json
+import platform
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from typing import Any
+
+from fsptorch import __version__
+from fsptorch.app.study import Study
+from fsptorch.design.choice import Choice
+from fsptorch.design.ranking import Ranking
+from fsptorch.protocol.experiment import Experiment
+
+FORMAT = 1
+_LIBRARIES = "torch", "numba", "numpy", "scipy", "torchdiffeq"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A study's ranking, and the choices made from it.
+
+    Attributes:
+        top: The best single experiments.
+        sets: If several experiments were asked for, the "greedy" and the "simultaneous" choice.
+    """
+
+    study: Study
+    ranking: Ranking
+    top: list[Choice]
+    sets: dict[str, Choice]
+
+    @classmethod
+    def of(cls, study: Study, ranking: Ranking) -> "Result":
+        """Make the choices that the study asks for."""
+        count = study.file.design.choose
+        ways = ["greedy", "simultaneous"] if count > 1 else []
+        sets = {way: ranking.choose(count, greedy=way == "greedy") for way in ways}
+        return cls(study, ranking, ranking.top(), sets)
+
+    @property
+    def answer(self) -> Choice:
+        """What to run."""
+        return self.sets.get("simultaneous", self.top[0])
+
+    def to_json(self) -> str:
+        """Strict JSON: a number that is not finite is the text "Infinity", "-Infinity" or "NaN"."""
+        ranking = self.ranking
+        scored = zip(
+            ranking.space.settings, ranking.scores.tolist(), ranking.errors.tolist(), strict=True
+        )
+        content = {
+            "format": FORMAT,
+            "command": "design",
+            "versions": {
+                "fsptorch": __version__,
+                "python": platform.python_version(),
+                **{name: version(name) for name in _LIBRARIES},
+            },
+            "seed": self.study.file.seed,
+            "study": self.study.file.model_dump(exclude_none=True),
+            "free": ranking.free,
+            "score": ranking.criterion.label,
+            "best": _choice(self.answer),
+            "top": [_choice(choice) for choice in self.top],
+            "sets": {way: _choice(choice) for way, choice in self.sets.items()},
+            "designs": [{"settings": s, "score": score, "error": e} for s, score, e in scored],
+            "samples": {name: values.tolist() for name, values in ranking.theta.items()},
+            "failed": ranking.failed,
+        }
+        strict = json.loads(json.dumps(content), parse_constant=str)
+        return json.dumps(strict, indent=1, ensure_ascii=False) + "\n"
+
+
+def _choice(choice: Choice) -> dict[str, Any]:
+    plain = "indices", "settings", "score", "error", "gain", "blind", "proven", "unlearnable"
+    return {
+        **{name: getattr(choice, name) for name in plain},
+        "experiments": [_experiment(experiment) for experiment in choice.experiments],
+        "before": {name: asdict(fold) for name, fold in choice.before.items()},
+        "after": {name: asdict(fold) for name, fold in choice.after.items()},
+    }
+
+
+def _experiment(experiment: Experiment) -> dict[str, Any]:
+    """With the keys of a study's [[earlier]], where it can go once it has been run."""
+    steps = {name: [*zip(s.times, s.values, strict=True)] for name, s in experiment.inputs.items()}
+    return {**vars(experiment), "inputs": steps}

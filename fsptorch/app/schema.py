@@ -1,0 +1,116 @@
+"""The keys of a study file. Their values are checked by the objects that they go to."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from fsptorch.errors import InputError, unknown
+from fsptorch.protocol.tables import read_text
+
+_Tables = BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)
+_Texts = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class Section(BaseModel):
+    """A TOML table that takes no other keys than its fields."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, table: Any) -> Any:
+        for key in table if isinstance(table, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(unknown("key", key, cls.model_fields))
+        return table
+
+
+class ModelSection(Section):
+    """[model]: the arguments of `Model`. `initial` may name a file."""
+
+    reactions: list[str]
+    parameters: dict[str, float] = {}
+    inputs: dict[str, float] = {}
+    definitions: dict[str, Any] = {}
+    initial: Any = None
+    time_unit: str | None = None
+
+
+class ExperimentSection(Section):
+    """[experiment] or [[earlier]]: the arguments of `Experiment`. Numbers may be expressions."""
+
+    name: str | None = None
+    times: Any
+    cells: Any = 1
+    observe: _Texts
+    inputs: dict[str, Any] = {}
+
+
+class DesignSection(Section):
+    """[design]: the arguments of `rank`, the grid, and how many experiments to choose."""
+
+    criterion: Literal["D", "A", "E", "Ds"] = "D"
+    interest: _Texts | None = None
+    average: Any = "default"
+    free: _Texts | None = None
+    log: bool = True
+    add_prior: bool = False
+    samples: int | None = None
+    choose: int = 1
+    grid: dict[str, Any] = {}
+
+
+class MethodSection(Section):
+    """[method]: the arguments of `FSP`."""
+
+    tolerance: float | None = None
+    integrator: Literal["Chebyshev", "Uniformization", "Torchdiffeq"] = "Chebyshev"
+    max_states: float | None = None
+    max_work: float | None = None
+
+
+class RangeSection(Section):
+    """A grid variable's values, from `start` to `stop` inclusive."""
+
+    start: float
+    stop: float
+    step: float | None = None
+    count: int | None = None
+    log: bool = False
+
+
+class StudyFile(Section):
+    """The whole file."""
+
+    title: str | None = None
+    seed: int = 0
+    model: ModelSection
+    prior: dict[str, Any] = {}
+    experiment: Annotated[list[ExperimentSection], _Tables]
+    earlier: Annotated[list[ExperimentSection], _Tables] = []
+    design: DesignSection = DesignSection()
+    method: MethodSection = MethodSection()
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """The file's tables."""
+    try:
+        return tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"this is not valid TOML: {error}.") from None
+
+
+def explain(error: ValidationError) -> InputError:
+    """The first thing that is wrong, with its place."""
+    first = error.errors()[0]
+    place = "".join(f" {key + 1}" if isinstance(key, int) else f".{key}" for key in first["loc"])
+    if first["type"] == "value_error":
+        problem = str(first["ctx"]["error"])
+    elif first["type"] == "missing":
+        problem = "this is missing. Add it."
+    else:
+        wanted = "be a table" if first["type"] == "model_type" else first["msg"]
+        problem = f"this should {wanted.removeprefix('Input should ')}, not {first['input']!r:.80}."
+    return InputError(f"{place[1:]}: {problem}" if place else problem)

@@ -1,0 +1,111 @@
+"""A study file, turned into the objects that the Python interface takes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fsptorch.app.beliefs import read_prior, read_start
+from fsptorch.app.designs import Template, design_space
+from fsptorch.app.schema import (
+    DesignSection,
+    MethodSection,
+    ModelSection,
+    StudyFile,
+    explain,
+    read_toml,
+)
+from fsptorch.design.rank import rank
+from fsptorch.design.ranking import MAX_EXPERIMENTS, Ranking
+from fsptorch.design.space import Space
+from fsptorch.engine.runge_kutta import Torchdiffeq
+from fsptorch.engine.series import Chebyshev, Uniformization
+from fsptorch.errors import InputError, located
+from fsptorch.fsp.method import FSP
+from fsptorch.information.criteria import A, Criterion, D, Ds, E
+from fsptorch.model.network import Model
+from fsptorch.model.prior import Prior
+from fsptorch.model.values import as_whole
+from fsptorch.protocol.experiment import Experiment
+
+
+@dataclass(frozen=True)
+class Study:
+    """What a study file says.
+
+    Attributes:
+        file: Its tables, with defaults filled in.
+    """
+
+    title: str
+    file: StudyFile
+    model: Model
+    prior: Prior
+    designs: Space
+    earlier: list[Experiment]
+    criterion: Criterion
+    method: FSP
+
+    @classmethod
+    def read(cls, path: Path, seed: int | None = None, samples: int | None = None) -> "Study":
+        """Read and check the file. Paths in it start from its folder. The arguments override it."""
+        try:
+            file = StudyFile.model_validate(read_toml(path))
+        except ValidationError as error:
+            raise explain(error) from None
+        file.seed = file.seed if seed is None else seed
+        file.design.samples = file.design.samples if samples is None else samples
+        with located("model"):
+            model = _model(file.model, path.parent)
+        with located("design"):
+            criterion = _criterion(file.design)
+            as_whole(file.design.choose, "choose", 1, MAX_EXPERIMENTS)
+        with located("method"):
+            method = _method(file.method)
+        with located("earlier"):
+            earlier = [Template(section, [])() for section in file.earlier]
+        prior = read_prior(file.prior, list(model.parameters), path.parent)
+        designs = design_space(file.experiment, file.design.grid)
+        return cls(file.title or path.stem, file, model, prior, designs, earlier, criterion, method)
+
+    def rank(self, **options: Any) -> Ranking:
+        """Score the designs. The options are further arguments of `rank`."""
+        return rank(
+            self.model,
+            self.designs,
+            self.prior,
+            criterion=self.criterion,
+            earlier=self.earlier,
+            seed=self.file.seed,
+            method=self.method,
+            **self.file.design.model_dump(include={"free", "log", "add_prior", "samples"}),
+            **options,
+        )
+
+
+def _model(section: ModelSection, folder: Path) -> Model:
+    if not isinstance(section.initial, str):
+        return Model(**dict(section))
+    model = Model(**section.model_dump(exclude={"initial"}))
+    with located(f"initial, {section.initial}"):
+        return model.replace(initial=read_start(folder / section.initial, model.species))
+
+
+def _criterion(section: DesignSection) -> Criterion:
+    if (section.criterion == "Ds") != (section.interest is not None):
+        raise InputError(
+            'criterion = "Ds" and `interest`, the parameters that matter, go together.'
+        )
+    if section.interest is not None:
+        return Ds(section.interest, average=section.average)
+    criteria: dict[str, type[D | A | E]] = {"D": D, "A": A, "E": E}
+    return criteria[section.criterion](average=section.average)
+
+
+def _method(section: MethodSection) -> FSP:
+    integrators = {
+        type(each).__name__: each for each in (Chebyshev(), Uniformization(), Torchdiffeq())
+    }
+    settings = section.model_dump(exclude_none=True)
+    return FSP(**settings | {"integrator": integrators[section.integrator]})

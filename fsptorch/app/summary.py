@@ -1,0 +1,125 @@
+"""The answer in words and short tables, which the terminal and the report both show."""
+
+import math
+from dataclasses import dataclass, field
+
+from fsptorch.app.result import Result
+from fsptorch.design.choice import Choice
+from fsptorch.protocol.experiment import Experiment
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A heading, a table whose first row is its header, and notes."""
+
+    heading: str
+    table: list[list[str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(*self.table, strict=True)]
+        rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in self.table]
+        text = "\n  ".join([self.heading, *rows, *self.notes])
+        # A study's text must not steer the terminal.
+        return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+
+
+def summarise(result: Result) -> list[Passage]:
+    """The recommendation first, then its grounds."""
+    passages = [_recommendation(result), _best(result), _sets(result), _ranges(result)]
+    answer, failed = result.answer, result.ranking.failed
+    if answer.unlearnable:
+        passages.append(Passage("What cannot be learned", notes=answer.unlearnable))
+    if failed:
+        heading = f"Left out: {len(failed)} prior sample(s) that could not be solved"
+        passages.append(Passage(heading, notes=list(failed.values())[:3]))
+    return [passage for passage in passages if passage.table or passage.notes]
+
+
+def _recommendation(result: Result) -> Passage:
+    answer, unit = result.answer, result.study.model.time_unit
+    notes = [_protocol(experiment, unit) for experiment in answer.experiments]
+    typical = "the median design" + f" run {len(notes)} times" * (len(notes) > 1)
+    if math.isfinite(answer.gain) and len(result.study.designs) > 1:
+        notes.append(f"That gives {answer.gain:.3g} times the information of {typical}.")
+    elif math.isinf(answer.gain):
+        notes.append(f"That informs a combination of parameters which {typical} does not.")
+    return Passage(f"{result.study.title}: run {answer}", notes=notes)
+
+
+def _protocol(experiment: Experiment, unit: str | None) -> str:
+    def when(*times: float) -> str:
+        return f"t = {', '.join(f'{time:.6g}' for time in times)} {unit or ''}".rstrip()
+
+    cells = experiment.cells if len(set(experiment.cells)) > 1 else experiment.cells[:1]
+    sentences = [
+        f"Set {name} "
+        + ", ".join(f"to {v:.6g} at {when(t)}" for t, v in zip(s.times, s.values, strict=True))
+        for name, s in experiment.inputs.items()
+        if s.times
+    ]
+    sentences.append(
+        f"Count {' and '.join(experiment.observe)} in {', '.join(f'{n:.6g}' for n in cells)} "
+        f"cells at {'each of ' * (len(cells) < len(experiment.times))}{when(*experiment.times)}"
+    )
+    return ". ".join(sentences) + "."
+
+
+def _best(result: Result) -> Passage:
+    ranking, first = result.ranking, result.top[0]
+    samples = len(ranking.merits)
+    rows = [[str(choice)[1:-1], _score(choice), f"{choice.gain:.3g}"] for choice in result.top]
+    table = [["design", first.label, "gain"], *rows]
+    if samples > 1:
+        table[0].append("beats the first in")
+        for row, choice in zip(rows, result.top, strict=True):
+            wins = ranking.wins(choice.indices[0], first.indices[0])
+            row.append("" if choice is first else f"{wins} of {samples} samples")
+        notes = [
+            f"Averaged over {samples:,} prior samples of {', '.join(ranking.theta)}.",
+            "± is the Monte Carlo error. Designs share the samples, so their order is surer.",
+        ]
+    else:
+        notes = [f"At {'one prior sample' if ranking.theta else 'the model’s values'}."]
+    if first.blind:
+        notes.append(f"The score leaves out {first.blind} direction(s) that no one design informs.")
+    return Passage(f"Best single experiments of {len(ranking.space):,}", table, notes)
+
+
+def _sets(result: Result) -> Passage:
+    rows = [[way, str(choice), _score(choice)] for way, choice in result.sets.items()]
+    notes = [
+        f"The {way} score leaves out {choice.blind} direction(s) that its designs do not inform."
+        for way, choice in result.sets.items()
+        if choice.blind
+    ]
+    if rows and not result.answer.proven:
+        notes.append("No single swap improves the simultaneous set, but not every set was tried.")
+    table = [["choice", "designs", result.answer.label], *rows] if rows else []
+    return Passage(f"Best {len(result.answer.indices)} experiments", table, notes)
+
+
+def _ranges(result: Result) -> Passage:
+    answer = result.answer
+    table = [["parameter", "before", "(90th pct.)", "after", "(90th pct.)"]]
+    for name in result.ranking.free:
+        folds = answer.before[name], answer.after[name]
+        table.append([name, *(_fold(v) for f in folds for v in (f.median, f.percentile_90))])
+    notes = [
+        "×2 means from half to twice the value. Median, and 90th percentile, over the prior.",
+        "This is cell sampling error, if the model is right. Both count the prior's information.",
+    ]
+    return Passage("Expected 95% range of each parameter, as a fold change", table, notes)
+
+
+def _score(choice: Choice) -> str:
+    return f"{choice.score:.5g}" + f" ± {choice.error:.2g}" * math.isfinite(choice.error)
+
+
+def _fold(fold: float) -> str:
+    if math.isnan(fold):
+        return "not positive"
+    if fold > 1e6:
+        return "unknown"
+    # Two significant digits of the excess over 1.
+    return f"×{fold:.{min(max(0, 1 - math.floor(math.log10(max(fold - 1, 1e-9)))), 6) + (2 <= fold < 11)}f}"

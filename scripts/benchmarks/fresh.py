@@ -1,0 +1,40 @@
+"""Measurements that need a process of their own. Each prints its figures as JSON."""
+
+import json
+import resource
+import sys
+import time
+
+import torch
+
+
+def first_fim() -> None:
+    """From before the import to the first Fisher matrix."""
+    began = time.perf_counter()
+    import fsptorch as ft
+
+    model = ft.Model([" -> RNA; k", "RNA -> ; g * RNA"], {"k": 20, "g": 1})
+    ft.fisher(model, ft.Experiment([1, 5], 100, ["RNA"]))
+    _report(began)
+
+
+def rank_toggle(samples: int, threads: int) -> None:
+    """The toggle study, with the kernels loaded."""
+    import fsptorch as ft
+    from scripts.benchmarks.systems import toggle_study
+
+    torch.set_num_threads(threads)
+    study = toggle_study()
+    ft.fisher(study.model, study.designs[0])
+    began = time.perf_counter()
+    ft.rank(study.model, study.designs, study.prior, criterion=ft.E(), samples=samples)
+    _report(began)
+
+
+def _report(began: float) -> None:
+    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(
+        json.dumps(
+            {"seconds": seconds, "peak": peak / 2 ** (30 if sys.platform == "darwin" else 20)}
+        )
+    )

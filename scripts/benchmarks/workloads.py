@@ -1,0 +1,147 @@
+"""Each workload times the public call, checks its answer, and yields rows for the table."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+import fsptorch as ft
+from scripts.benchmarks import baselines, systems
+
+_MEMORY = 2.0  # GiB, for the toggle study.
+
+
+@dataclass(frozen=True)
+class Row:
+    """One measured figure, and whether it reaches its target."""
+
+    name: str
+    figure: str
+    target: str
+    reached: bool
+    detail: str
+
+
+def timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    """The seconds that a call takes, and its result."""
+    began = time.perf_counter()
+    result = call()
+    return time.perf_counter() - began, result
+
+
+def speed_up(name: str, ratio: float, target: float, error: float, detail: str) -> Row:
+    """A row for a speed-up, which counts only if the answer keeps the promise."""
+    reached = ratio >= target and error < baselines.PROMISE
+    return Row(name, f"{ratio:.3g}×", f"{target:g}×", reached, f"{detail}; error {error:.0e}")
+
+
+def one_fim(
+    name: str, system: systems.System, experiment: ft.Experiment, target: float, repeats: int
+) -> Row:
+    """One Fisher matrix, with the two sides interleaved, at slightly new values each time."""
+    model = system.build()
+    centre = np.array(list(model.parameters.values()))
+    setting, _ = baselines.calibrate(system.job(centre, [experiment]), system.roomy)
+
+    def ours(theta: np.ndarray) -> torch.Tensor:
+        return ft.fisher(
+            system.build(), experiment, dict(zip(model.parameters, theta, strict=True))
+        )
+
+    ours(centre)
+    seconds, random = [], np.random.default_rng(0)
+    for _ in range(repeats):
+        theta = centre * np.exp(0.01 * random.standard_normal(len(centre)))
+        job = system.job(theta, [experiment])
+        own, fim = timed(partial(ours, theta))
+        seconds.append((own, timed(partial(baselines.fims, job, setting))[0]))
+    truth = baselines.fims(job, baselines.Setting(system.roomy)) * experiment.cells[0]
+    dopri5, _ = timed(partial(baselines.fims, job, replace(setting, method="dopri5")))
+    own, scipy = (median(side) for side in zip(*seconds, strict=True))
+    states = ft.solve(model, experiment, method=ft.FSP(1e-4)).effort.states
+    detail = f"{own * 1e3:.0f} ms on {states:,} states; SciPy {scipy:.2f} s ({setting}); dopri5 {dopri5:.1f} s"
+    ratio = median(other / own for own, other in seconds)
+    return speed_up(name, ratio, target, baselines.error(fim[None].numpy(), truth), detail)
+
+
+def toggle_fim() -> Iterator[Row]:
+    """Design (2, 3, 9) at the true parameters, from x = 6, y = 30."""
+    study = systems.toggle_study()
+    experiment = study.designs[study.designs.settings.index({"beta": 2, "dt": 3, "uv": 9})]
+    model = study.model.replace(initial={"x": 6, "y": 30})
+    yield one_fim("toggle-fim", systems.toggle(model), experiment, 30, 9)
+
+
+def untuned() -> Iterator[Row]:
+    """Models of two and three species, building the `Model` included."""
+    for name, (system, experiment) in systems.UNTUNED.items():
+        yield one_fim(f"untuned: {name}", system, experiment, 20, 3)
+
+
+def toggle_study(samples: int = 100, solves: int = 5) -> Iterator[Row]:
+    """All 672 designs on 100 samples. SciPy is timed on a random few of its 5,600 solves."""
+    study = systems.toggle_study()
+    run = _child(f"rank_toggle({samples}, 1)")
+    system, theta = systems.toggle(study.model), study.prior.sample(samples)
+    protocols: dict[ft.Steps, list[int]] = {}
+    for index, experiment in enumerate(study.designs):
+        protocols.setdefault(experiment.inputs["UV"], []).append(index)
+
+    seconds, errors, random = [], [], np.random.default_rng(0)
+    for _ in range(solves):
+        sample, designs = random.integers(samples), random.choice(list(protocols.values()))
+        values = {name: float(theta[name][sample]) for name in study.model.parameters}
+        job = system.job(np.array(list(values.values())), [study.designs[i] for i in designs])
+        setting, truth = baselines.calibrate(job, system.roomy)
+        seconds.append(timed(partial(baselines.fims, job, setting))[0])
+        fims = ft.fisher(study.model, study.designs, values)[designs].numpy()
+        errors.append(baselines.error(fims, truth * study.designs[0].cells[0]))
+    scipy = np.mean(seconds) * samples * len(protocols)
+    each = ", ".join(f"{s:.1f}" for s in seconds)
+    detail = f"{run['seconds']:.0f} s; SciPy {scipy / 3600:.1f} h, scaled from solves of {each} s"
+    yield speed_up("toggle-study", scipy / run["seconds"], 100, max(errors), detail)
+    peak = run["peak"]
+    yield Row("toggle-study memory", f"{peak:.2f} GiB", f"{_MEMORY:g} GiB", peak < _MEMORY, "")
+
+
+def threads(samples: int = 16) -> Iterator[Row]:
+    """The toggle study on two threads against one."""
+    one, two = (_child(f"rank_toggle({samples}, {count})")["seconds"] for count in (1, 2))
+    detail = f"{samples} samples: {one:.1f} s on one, {two:.1f} s on two"
+    yield Row("threads", f"{one / two:.2f}×", "1.7×", one / two >= 1.7, detail)
+
+
+def start_up() -> Iterator[Row]:
+    """The command's help, and the first Fisher matrix in a new process."""
+    command = [os.path.join(os.path.dirname(sys.executable), "fsptorch"), "--help"]
+    run = partial(subprocess.run, command, check=True, capture_output=True)
+    seconds = median(timed(run)[0] for _ in range(5))
+    yield Row("start-up: --help", f"{seconds:.2f} s", "0.5 s", seconds <= 0.5, "")
+    _child("first_fim()")  # Fills the kernel cache.
+    seconds = median(_child("first_fim()")["seconds"] for _ in range(5))
+    yield Row("start-up: first FIM", f"{seconds:.2f} s", "2 s", seconds <= 2, "beyond import torch")
+
+
+def _child(call: str) -> dict[str, float]:
+    """Run a function of `fresh` in a new process."""
+    code = f"from scripts.benchmarks import fresh; fresh.{call}"
+    done = subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE)
+    return json.loads(done.stdout)
+
+
+WORKLOADS = {
+    "toggle-fim": toggle_fim,
+    "untuned": untuned,
+    "toggle-study": toggle_study,
+    "threads": threads,
+    "start-up": start_up,
+}
