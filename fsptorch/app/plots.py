@@ -133,17 +133,21 @@ def ellipses(choice: Choice) -> Figure:
                 panel.plot(*outline, color=colour, linewidth=1, alpha=max(0.4, 1 / len(matrices)))
         if not panel.lines:
             panel.text(0.5, 0.5, "unbounded", ha="center", transform=panel.transAxes)
-        for axis in panel.xaxis, panel.yaxis:
-            axis.set_major_formatter(
-                lambda v, _: f"{'×÷'[int(v < 0)]}{np.exp(min(abs(v), 99)):.3g}" if v else "1"
-            )
-        panel.locator_params(nbins=3)
+        _fold_ticks(panel.xaxis)
+        _fold_ticks(panel.yaxis)
         panel.tick_params(labelsize=8)
         panel.set_xlabel(knowledge.free[i] * (row == size))
         panel.set_ylabel(knowledge.free[j] * (column == 0))
     handles = [Line2D([], [], color=colour) for colour in (_BEFORE, _AFTER)]
     figure.legend(handles, ["before", "after"], loc="outside upper right", frameon=False)
     return figure
+
+
+def _fold_ticks(axis: Any) -> None:
+    """Mark an axis of natural logarithms with a round fold change each way."""
+    excess = np.expm1(min(0.65 * max(axis.get_view_interval()), 99))
+    fold = float(f"{1 + excess:.1g}") if excess > 1 else 1 + float(f"{excess:.1g}")
+    axis.set_ticks(np.log(fold) * np.array([-1, 0, 1]), [f"÷{fold:g}", "1", f"×{fold:g}"])
 
 
 def _outlines(matrices: torch.Tensor) -> Floats:

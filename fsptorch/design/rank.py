@@ -25,6 +25,7 @@ from fsptorch.protocol.experiment import Experiment, as_experiments
 _MOST_FAILED = 0.1  # With more of the prior left out, the average would be of another prior.
 
 
+@torch.inference_mode(False)
 def rank(
     model: Model,
     designs: Any,

@@ -94,6 +94,7 @@ def _branch_and_bound(objective: Objective, sets: Ints, chosen: Ints) -> tuple[I
     return chosen, False
 
 
+@torch.inference_mode(False)
 def _upper_bounds(objective: Objective, pivot: Ints, sets: Ints) -> Tensor:
     """The merit is concave in F, so its tangent at any set lies above it, and is a sum by design."""
     with torch.enable_grad():

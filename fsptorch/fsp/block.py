@@ -17,6 +17,7 @@ from fsptorch.fsp.snapshots import Snapshots, loss_of
 from fsptorch.fsp.states import StateSet
 
 _FIRST_GROWTH = 3000  # States that may be added on a guess alone.
+_FORECAST_WORK = 1e8  # States × products after which a look ahead costs little.
 # As shares of the probability that a step may lose:
 _GUESS_MARGIN = 3e-3  # The least likely state to add.
 _KEEP_MARGIN = 1e-4  # The least likely state to keep.
@@ -56,13 +57,14 @@ class Block:
         self.sample, self.loss, self.duration = start.sample, start.loss.clone(), duration
         self.march = March(start.z, times, problem.method.integrator, problem.step_tolerance)
         self.states, self.peak = start.states, 0
+        self._forecast_due = _FORECAST_WORK
         self._refit(self.march.end.max(), max(_FIRST_GROWTH, len(start.states) // 2))
 
     def run(self) -> Iterator[tuple[Snapshots, Ints]]:
         """Yield snapshots, marked with their stop, and the member of each."""
         march = self.march
         while len(march.live):
-            limits.check_work(self.problem, march, self.operator, self.matrix, self.sample)
+            self._check_limits()
             attempt = march.attempt(self.operator, self.matrix)
             inner = self.space.inner
             self._check_faults(attempt)
@@ -88,6 +90,17 @@ class Block:
     def _allowance(self, length: Floats) -> Floats:
         """The probability that a step of that length may lose."""
         return self.problem.leak * np.maximum(length / max(self.duration, 1e-300), 0.02)
+
+    def _check_limits(self) -> None:
+        march, problem = self.march, self.problem
+        limits.check_work(problem, march, self.operator, self.matrix, self.sample)
+        if march.products.max() * self.operator.size > self._forecast_due:
+            self._forecast_due *= 8
+            member = march.live[self.operator.exit_rate[self.matrix[march.live]].argmax()]
+            state = self.states[int(march.z[member, :, 0].argmax())]
+            rates = partial(move_rates, problem.moves, self.conditions, self.matrix[member])
+            left = march.end[member] - march.clock[member]
+            limits.check_forecast(problem, state, rates, left, self.sample[member])
 
     def _check_faults(self, attempt: Attempt) -> None:
         members = attempt.members[attempt.accurate]

@@ -1,14 +1,19 @@
 """Refuse, early, a solve that cannot be finished."""
 
-import numpy as np
+from collections.abc import Callable
 
 from fsptorch.engine.march import March
-from fsptorch.engine.operator import Ints, Operator
+from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.errors import LimitError
+from fsptorch.fsp.forecast import forecast
 from fsptorch.fsp.lattice import Counts
 from fsptorch.fsp.problem import Problem
 
 _MOST_EVENTS = 1e9  # Rate × time. Beyond this, rounding alone nears the tolerance.
+_SMALLER = (
+    "Check the rates and their units, shorten the experiment, leave out an abundant species, "
+    "or raise the method's"
+)
 
 
 def check_states(problem: Problem, states: Counts, sample: int) -> None:
@@ -19,9 +24,25 @@ def check_states(problem: Problem, states: Counts, sample: int) -> None:
         raise LimitError(
             f"the state set passes the limit of {problem.method.max_states:,} states "
             f"({', '.join(f'{name} from {low} to {high}' for name, low, high in ranges)}) "
-            f"{problem.batch.describe(sample)}. Check the rates and their units, shorten the "
-            "experiment, leave out an abundant species, or raise the method's max_states."
+            f"{problem.batch.describe(sample)}. {_SMALLER} max_states."
         )
+
+
+def check_forecast(
+    problem: Problem, state: Counts, rates: Callable[[Floats], Floats], duration: float, sample: int
+) -> None:
+    """Refuse if, on the way from that state, a limit is sure to be passed."""
+    method, moves = problem.method, problem.moves
+    for mean, states, work in forecast(state, moves.changes, rates, duration):
+        if states > method.max_states or work > method.max_work:
+            counts = zip(moves.model.species, mean, strict=True)
+            name = "max_states" if states > method.max_states else "max_work"
+            limit = f"{method.max_states:,} states" if name == "max_states" else name
+            raise LimitError(
+                f"the counts head for {', '.join(f'{s} = {n:.3g}' for s, n in counts)} or more "
+                f"{problem.batch.describe(sample)}. That passes the limit of {limit}. "
+                f"{_SMALLER} {name}."
+            )
 
 
 def check_work(

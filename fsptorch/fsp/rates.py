@@ -108,7 +108,7 @@ def build_operator(space: StateSet, conditions: Conditions) -> tuple[Operator, l
     return Operator(source, slot, table, -diagonal[..., 0].amin(1).cpu().numpy()), faults
 
 
-def move_rates(moves: Moves, conditions: Conditions, matrix: int, states: Counts) -> Floats:
+def move_rates(moves: Moves, conditions: Conditions, matrix: int, states: Counts | Floats) -> Floats:
     """One matrix's rates as (state, move), with invalid ones as zero."""
     model = moves.model
     settings = conditions.batch.values[conditions.sample[matrix]].cpu()
@@ -133,11 +133,11 @@ def _jets(
     """
     model, batch = space.moves.model, conditions.batch
     device = batch.values.device
-    levels = torch.from_numpy(conditions.levels).to(device)
-    settings = torch.cat([batch.values[conditions.sample], levels], 1).T[..., None]
-    shared = dict(zip([*model.parameters, *model.inputs], settings, strict=True))
     jets, outputs, leaves, places = [], [], [], []
     with torch.enable_grad():
+        levels = torch.from_numpy(conditions.levels).to(device)
+        settings = torch.cat([batch.values[conditions.sample], levels], 1).T[..., None]
+        shared = dict(zip([*model.parameters, *model.inputs], settings, strict=True))
         moves = zip(space.cases, space.moves.reactions, space.moves.species, strict=True)
         for cases, reactions, species in moves:
             shape = len(levels), len(cases.counts)

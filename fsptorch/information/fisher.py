@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fsptorch.errors import InputError
@@ -50,6 +51,7 @@ def fisher(
     return batch.unflatten(information[:, 0] if isinstance(experiment, Experiment) else information)
 
 
+@torch.inference_mode(False)  # Sensitivities need autograd, whatever the caller's mode.
 def unit_free_information(
     model: Model,
     experiments: Sequence[Experiment],

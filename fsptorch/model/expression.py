@@ -134,7 +134,8 @@ class _Parser:
         text = word[0]
         if word["number"]:
             # A CPU scalar combines with tensors on any device.
-            number = torch.tensor(float(text), dtype=torch.float64, device="cpu")
+            with torch.inference_mode(False):
+                number = torch.tensor(float(text), dtype=torch.float64, device="cpu")
             return lambda lookup: number
         self.variables[text] = None
         return lambda lookup: lookup(text)

@@ -1,6 +1,7 @@
 """What a skilled user would write without fsptorch. It shares no code with the package."""
 
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -117,7 +118,8 @@ def _advance(
     tolerances = {"rtol": setting.tolerance, "atol": setting.tolerance * 1e-4}
     if setting.method == "dopri5":
         parts = (torch.from_numpy(a) for a in (system.indptr, system.indices, system.data))
-        matrix = torch.sparse_csr_tensor(*parts, system.shape, check_invariants=False)
+        with warnings.catch_warnings(action="ignore"):  # That CSR is in beta.
+            matrix = torch.sparse_csr_tensor(*parts, system.shape, check_invariants=False)
         grid = torch.from_numpy(np.concatenate([[0], times]))
         return odeint(lambda _, y: matrix @ y, torch.from_numpy(z), grid, **tolerances)[1:].numpy()
     extra = {"jac": system.tocsc()} if setting.method == "BDF" else {}

@@ -1,0 +1,165 @@
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import fsptorch as ft
+from fsptorch.app import cli, report
+from fsptorch.app.study import Study
+from tests.catalogue import birth_death
+
+STUDY = """
+title = "Decay"
+seed = 3
+
+[model]
+reactions = [" -> RNA; k * u", "RNA -> ; g * RNA"]
+parameters = { k = 10, g = 1 }
+inputs = { u = 1 }
+
+[prior]
+k = { median = 10, fold = 3 }
+g = { distribution = "Uniform", low = 0.5, high = 2 }
+
+[experiment]
+times = ["dt", "2 * dt"]
+cells = 100
+observe = ["RNA"]
+inputs.u = [["off", 0]]
+
+[design]
+samples = 8
+choose = 2
+grid = { dt = { start = 0.5, stop = 2, step = 0.5 }, off = [1, 9] }
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs `fsptorch design` on a study's text, and gives what it printed or its error."""
+    monkeypatch.chdir(tmp_path)
+
+    def design(text, *options):
+        (tmp_path / "study.toml").write_text(text, "utf-8")
+        monkeypatch.setattr(sys, "argv", ["fsptorch", "design", "study.toml", "--out", "out", *options])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, capsys.readouterr().out
+
+    return design
+
+
+def result(tmp_path):
+    return json.loads((tmp_path / "out/result.json").read_text("utf-8"), parse_constant=pytest.fail)
+
+
+def test_a_study_gives_what_python_gives(run, tmp_path):
+    code, printed = run(STUDY)
+    model = ft.Model([" -> RNA; k * u", "RNA -> ; g * RNA"], {"k": 10, "g": 1}, inputs={"u": 1})
+    grid = ft.Grid(
+        lambda dt, off: ft.Experiment([dt, 2 * dt], 100, ["RNA"], {"u": ft.Steps({off: 0})}),
+        dt=[0.5, 1, 1.5, 2],
+        off=[1, 9],
+    )
+    saved = result(tmp_path)
+    ranking = ft.rank(model, grid, saved["samples"])
+    assert code == 0
+    assert f"run {ranking.choose(2)}" in printed
+    assert "cell sampling error, if the model is right" in printed
+    assert (saved["format"], saved["seed"], saved["study"]["model"]["parameters"]) == (1, 3, {"k": 10, "g": 1})
+    assert saved["versions"]["fsptorch"] == ft.__version__
+    np.testing.assert_allclose([d["score"] for d in saved["designs"]], ranking.scores)
+    assert saved["top"][0]["settings"] == list(ranking.best.settings)
+
+
+def test_the_report_is_self_contained_and_keeps_text_as_text(run, tmp_path):
+    listed = '[[experiment]]\nname = "$<i>{}$"\ntimes = [{}]\nobserve = "RNA"\n'
+    text = STUDY[: STUDY.index("[prior]")] + listed.format("a", 50) + listed.format("b", 60)
+    code, printed = run(text.replace("Decay", "<script>x</script>\\u001b"))
+    page = (tmp_path / "out/report.html").read_text("utf-8")
+    assert code == 0
+    assert "only k / g can be learned" in printed
+    assert "\x1b" not in printed
+    assert "<script>" not in page and "<i>" not in page
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 2
+    assert result(tmp_path)["best"]["after"]["k"]["median"] == "Infinity"
+
+
+def test_tables_and_earlier_experiments(tmp_path):
+    (tmp_path / "start.csv").write_text("rna;P\n0;0,25\n4;0,75\n")
+    (tmp_path / "samples.csv").write_text("sample,k,g\n0,8,1\n1,12,2\n")
+    (tmp_path / "study.toml").write_text("""
+        prior.table = "samples.csv"
+        experiment = { times = [1, 2], observe = "RNA" }
+        earlier = [{ times = [5], cells = 30, observe = "RNA" }]
+        design = { criterion = "Ds", interest = ["g"], average = "mean" }
+        [model]
+        reactions = [" -> RNA; k", "RNA -> ; g * RNA"]
+        parameters = { k = 10, g = 1 }
+        initial = "start.csv"
+    """)
+    model = birth_death(initial=ft.StateTable({"RNA": [0, 4]}, [0.25, 0.75]))
+    both = ft.Experiment([1, 2, 5], [1, 1, 30], ["RNA"])
+    exact = 1 / ft.fisher(model, both, {"k": [8, 12], "g": [1, 2]}).inverse()[:, 1, 1]
+    assert Study.read(tmp_path / "study.toml").rank().best.score == pytest.approx(float(exact.mean()), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("g * RNA", "gg * RNA", 'model: reaction 2, .* "gg". Did you mean "g"'),
+        ("RNA -> ;", "RNA ;", 'reaction 2, .* expected one "->"'),
+        ("k * u", "k * (1 - RNA / 2.5)", "reaction 1, .* negative"),
+        ("k * u", "__import__(k)", 'unknown function "__import__"'),
+        ("k * u", "k * 1e12", "passes the limit"),
+        ("cells", "cels", 'experiment 1: unknown key "cels". Did you mean "cells"'),
+        ("[design]", "[desing]", 'Did you mean "design"'),
+        ("[model]", "[model", "not valid TOML.* line 5"),
+        ("k = 10,", 'k = "ten",', "model.parameters.k: this should be a valid number"),
+        ('observe = ["RNA"]', "", "observe: this is missing"),
+        ("2 * dt", "2 * Dt", 'times: .* Did you mean "dt"'),
+        ("2 * dt", "1 / (dt - 1)", "design dt = 0.5, off = 1: times has -2"),
+        ('"off"', "1", 'no experiment uses "off"'),
+        ("step = 0.5", "step = 1e-12", "limit of 200,000"),
+        ("fold = 3", "fould = 3", 'prior.k: unknown key "fould"'),
+        ("high = 2", "high = 0.1", "prior.g: .* low below high"),
+        ("k = {", "kk = {", 'prior: unknown parameter "kk"'),
+        ("inputs = { u = 1 }", 'inputs = { u = 1 }\ninitial = "no.csv"', "no.csv: the file cannot be read"),
+        ("choose = 2", 'criterion = "Ds"', "interest"),
+    ],
+)
+def test_bad_input_names_the_place_and_spares_an_earlier_result(run, tmp_path, old, new, message):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/result.json").write_text("earlier")
+    code, _ = run(STUDY.replace(old, new))
+    assert re.match(f"error: study.toml: .*{message}", code)
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["earlier"]
+
+
+def test_an_interrupted_run_spares_an_earlier_result(run, tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    run(STUDY)
+    before = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    monkeypatch.setattr(report, "render", interrupt)
+    assert run(STUDY, "--seed", "4")[0] != 0
+    assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
+
+
+def test_an_output_folder_that_cannot_be_made(run, tmp_path):
+    (tmp_path / "out").write_text("a file")
+    assert "cannot write in out" in run(STUDY)[0]
+
+
+def test_a_seed_repeats_in_another_process(run, tmp_path):
+    run(STUDY)
+    first = result(tmp_path)
+    command = [sys.executable, "-m", "fsptorch", "design", "study.toml", "--out", "out"]
+    subprocess.run(command, check=True, capture_output=True)
+    assert result(tmp_path) == first
+    run(STUDY, "--seed", "4")
+    assert result(tmp_path)["samples"] != first["samples"]

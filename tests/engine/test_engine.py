@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+from scipy.linalg import expm
+from scipy.special import ive
+from scipy.stats import poisson
+
+import fsptorch as ft
+from fsptorch.engine import kernels
+from fsptorch.engine.kernels.recurrence import Recurrence
+from fsptorch.engine.march import integrate
+from fsptorch.engine.operator import Operator, padded
+from fsptorch.engine.threads import parallel_map
+from fsptorch.engine.weights import series_weights
+
+
+def signed(size, columns, matrices=2, seed=0):
+    """A random operator that is no generator, and its dense (matrix, column, row, row)."""
+    random = np.random.default_rng(seed)
+    row, column = random.integers(size, size=(2, 3 * size))
+    table = np.zeros((matrices, 1 + len(row), padded(columns)))
+    table[:, 1:, :columns] = random.normal(size=(matrices, len(row), columns))
+    dense = np.zeros((size, size, matrices, padded(columns)))
+    np.add.at(dense, (row, column), table[:, 1:].transpose(1, 0, 2))
+    parts = map(torch.from_numpy, (row, column, 1 + np.arange(len(row)), table))
+    return Operator.from_entries(size, *parts), dense.transpose(2, 3, 0, 1)
+
+
+def coupled(jets):
+    """The block matrix that acts on the columns of z, stacked."""
+    size = jets.shape[-1]
+    block = np.kron(np.eye(len(jets)), jets[0])
+    block[size:, :size] = jets[1:].reshape(-1, size)
+    return block
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("integrator", [ft.Chebyshev(), ft.Uniformization(), ft.Torchdiffeq()], ids=repr)
+def test_a_matrix_that_is_no_generator(integrator, transposed):
+    operator, dense = signed(12, 3)
+    if transposed:
+        operator, dense = operator.transpose(), dense.swapaxes(-1, -2)
+    z = torch.from_numpy(np.random.default_rng(1).normal(size=(2, 12, 4)))
+    times = np.array([[0, 0.3, 2.0], [0.1, 0.1, 1.0]])
+    found = integrate(operator, z, times, integrator, 1e-12)
+    for b, j in np.ndindex(times.shape):
+        exact = expm(coupled(dense[b]) * times[b, j]) @ z[b].T.ravel().numpy()
+        np.testing.assert_allclose(found[b, j].T.ravel(), exact, atol=1e-8 * np.abs(exact).max())
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3, 8, 11])
+@pytest.mark.parametrize("name", ["torch", "numba"])
+def test_kernel_follows_the_recurrence(name, columns):
+    operator, dense = signed(37, columns)
+    random, width = np.random.default_rng(2), padded(columns)
+    matrix, begin, last = np.array([1, 0, 1]), np.array([0, 2, 3, 6]), np.array([12, 6, 0])
+    abc, weights = random.uniform(-0.5, 0.5, (3, 3)), random.normal(size=(6, 13))
+    weights[0, 4:] = 0
+    terms = random.normal(size=(3, 2, 37, width))
+    zeros = [torch.zeros(shape, dtype=torch.float64) for shape in [(6, 37, width), (3, 13)]]
+    job = Recurrence(
+        operator, matrix, torch.tensor(abc), begin, torch.tensor(weights), torch.tensor(terms), *zeros
+    )
+    kernel = kernels.select(name, torch.device("cpu"))
+    kernel(job, np.array([0, 0, 0]), np.array([6, 0, 0]))
+    kernel(job, np.array([6, 0, 0]), last)
+
+    for m, (a, b, c) in enumerate(abc):
+        current, previous = (term.T.ravel() for term in terms[m])
+        owned = slice(begin[m], begin[m + 1])
+        sums = np.zeros((begin[m + 1] - begin[m], 37 * width))
+        for k in range(1, last[m] + 1):
+            product = coupled(dense[matrix[m]]) @ current
+            current, previous = a * product + b * current + c * previous, current
+            sums += weights[owned, k, None] * current
+            assert float(job.sizes[m, k]) == pytest.approx(np.abs(current).sum(), rel=1e-11)
+        np.testing.assert_allclose(job.sums[owned].mT.flatten(1), sums, rtol=1e-9, atol=1e-12)
+        np.testing.assert_allclose(job.terms[m, 0].T.ravel(), current, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("rho", [1e-6, 3.0, 400.0])
+def test_series_weights_are_right_in_relative_terms(rho):
+    k = np.arange(701)
+    chebyshev, uniform = series_weights(np.array([rho, rho]), np.array([True, False]), 700)
+    np.testing.assert_allclose(chebyshev, 2 * (k + 1) / rho * ive(k + 1, rho), rtol=1e-9, atol=1e-250)
+    np.testing.assert_allclose(uniform, poisson.pmf(k, rho), rtol=1e-9, atol=1e-250)
+
+
+def test_threads_keep_order_pass_on_errors_and_leave_torch_as_it_was(threads):
+    threads(2)
+    assert parallel_map(lambda n: (n, torch.get_num_threads()), [3, 1, 2]) == [(3, 1), (1, 1), (2, 1)]
+    with pytest.raises(ZeroDivisionError):
+        parallel_map(lambda n: 1 / n, [1, 0, 2])
+    assert torch.get_num_threads() == 2
