@@ -10,6 +10,8 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "errors": ["Error", "InputError", "LimitError", "ModelError"],
+    "engine.automatic": ["Automatic"],
+    "engine.rational": ["ShiftInvert"],
     "engine.runge_kutta": ["Torchdiffeq"],
     "engine.series": ["Chebyshev", "Uniformization"],
     "model.network": ["Model"],

@@ -5,6 +5,9 @@ import fsptorch as ft
 from tests.catalogue import CATALOGUE
 
 INTEGRATORS = [
+    ft.Automatic(),
+    ft.ShiftInvert(),
+    ft.ShiftInvert(kernel="torch"),
     ft.Chebyshev(),
     ft.Chebyshev(kernel="torch"),
     ft.Uniformization(),

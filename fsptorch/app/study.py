@@ -19,6 +19,8 @@ from fsptorch.app.schema import (
 from fsptorch.design.rank import rank
 from fsptorch.design.ranking import MAX_EXPERIMENTS, Ranking
 from fsptorch.design.space import Space
+from fsptorch.engine.automatic import Automatic
+from fsptorch.engine.rational import ShiftInvert
 from fsptorch.engine.runge_kutta import Torchdiffeq
 from fsptorch.engine.series import Chebyshev, Uniformization
 from fsptorch.errors import InputError, located
@@ -104,8 +106,7 @@ def _criterion(section: DesignSection) -> Criterion:
 
 
 def _method(section: MethodSection) -> FSP:
-    integrators = {
-        type(each).__name__: each for each in (Chebyshev(), Uniformization(), Torchdiffeq())
-    }
+    choices = Automatic(), Chebyshev(), ShiftInvert(), Uniformization(), Torchdiffeq()
+    integrators = {type(each).__name__: each for each in choices}
     settings = section.model_dump(exclude_none=True)
     return FSP(**settings | {"integrator": integrators[section.integrator]})

@@ -8,6 +8,61 @@ from torch import Tensor
 
 from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 
+ROUNDING = 2.0**-52
+FINEST_CANCELLING = 1e-14  # Rounding bars a finer tolerance wherever terms cancel.
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What lies ahead of a batch of members.
+
+    Attributes:
+        operator: The matrices.
+        matrix: (member,), the matrix of each member.
+        ahead: (member, stop), the times to the next few stops, filled up with infinity.
+        reach: (member,), what the integrator returned after the member's last step; 0 at first.
+        calm: (member,), the time in which z lately moved by its own width; NaN at first.
+        tolerance: The error allowed in a step, relative to ‖z‖₁.
+    """
+
+    operator: Operator
+    matrix: Ints
+    ahead: Floats
+    reach: Floats
+    calm: Floats
+    tolerance: float
+
+    @property
+    def spectrum(self) -> tuple[Floats, Floats]:
+        """Bounds on the real parts of each member's eigenvalues."""
+        lo, hi = self.operator.spectrum
+        return lo[self.matrix], hi[self.matrix]
+
+    def span(self, pace: Floats) -> Floats:
+        """The step for that pace: to the last stop in reach, or an equal part of the way to one."""
+        first = self.ahead[:, 0]
+        with np.errstate(all="ignore"):
+            part = first / np.ceil(first / pace)
+        return np.where(first <= pace, np.where(self.ahead <= pace[:, None], self.ahead, 0).max(1), part)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The step that an integrator would take.
+
+    Attributes:
+        span: (member,), its length, from `Outlook.span`.
+        cost: (member,), in operator products; infinite if the step cannot be taken.
+    """
+
+    span: Floats
+    cost: Floats
+
+    @property
+    def price(self) -> Floats:
+        """The cost of a unit of time."""
+        return self.cost / np.maximum(self.span, 1e-200)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -19,7 +74,7 @@ class Request:
         z: (member, row, column) at the start of the step.
         offsets: (output,), times from the start, ascending within a member.
         begin: (member + 1,); member m owns outputs `begin[m]` to `begin[m + 1] - 1`.
-        reach: (member,), what the integrator returned after the member's last step; 0 at first.
+        reach: (member,), as in the outlook.
         tolerance: The error allowed in this step, relative to ‖z‖₁.
     """
 
@@ -34,7 +89,7 @@ class Request:
     @property
     def owner(self) -> Ints:
         """The member of each output."""
-        return np.repeat(np.arange(len(self.matrix)), np.diff(self.begin))
+        return np.arange(len(self.matrix)).repeat(self.begin[1:] - self.begin[:-1])
 
     @property
     def last(self) -> Ints:
@@ -50,7 +105,7 @@ class Outcome:
         z: (output, row, column).
         accurate: (member,); a member that is not takes the step again, shorter.
         reach: (member,), to hand back with the next request.
-        products: (member,), the operator products spent.
+        products: (member,), the operator products spent, or their equal in other work.
     """
 
     z: Tensor
@@ -60,14 +115,28 @@ class Outcome:
 
 
 class Integrator(ABC):
+    """What a user selects: one stepper, or several that compete for each step."""
+
+    @property
+    @abstractmethod
+    def steppers(self) -> tuple["Stepper", ...]:
+        """The first of them takes a step that costs them all the same."""
+
+
+class Stepper(Integrator):
     """A way to advance dz/dt = A z with A constant."""
 
-    @abstractmethod
-    def pace(self, operator: Operator, matrix: Ints, reach: Floats, tolerance: float) -> Floats:
-        """The longest step that each member should try."""
+    @property
+    def steppers(self) -> tuple["Stepper", ...]:
+        """Itself alone."""
+        return (self,)
 
     @abstractmethod
-    def least_products(self, rho: Floats, tolerance: float) -> Floats:
+    def offer(self, outlook: Outlook, rival: Floats) -> Offer:
+        """The step that each member should try. It need not be exact above the rival's price."""
+
+    @abstractmethod
+    def least_products(self, operator: Operator, rho: Floats, tolerance: float) -> Floats:
         """The fewest products that could cover each ρ, half the spectrum's width times the time."""
 
     @abstractmethod

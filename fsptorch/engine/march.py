@@ -1,17 +1,18 @@
 """Take a batch of linear systems through their output times, each member on its own clock."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fsptorch.engine.integrator import Integrator, Request
+from fsptorch.engine.integrator import Integrator, Outlook, Request
 from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 from fsptorch.engine.threads import checkpoint
 from fsptorch.errors import LimitError
 
-_MOST_OUTPUTS = 8  # One series serves this many times; more would fall out of cache.
+_LOOKAHEAD = 24  # Stops that one step may pass.
 _MOST_FAILURES = 30
 
 
@@ -20,7 +21,8 @@ class Attempt:
     """A step that has been computed but not yet taken.
 
     Attributes:
-        members: (member,), those that had not finished.
+        stepper: Which of the integrator's took it.
+        members: (member,), those that took it.
         length: (member,), the step's length.
         accurate: (member,), whether the integrator met its tolerance.
         last: (member,), the output at the end of the step.
@@ -29,6 +31,7 @@ class Attempt:
         stop: (output,), which of the member's times this is, or -1 between them.
     """
 
+    stepper: int
     members: Ints
     length: Floats
     accurate: Mask
@@ -49,56 +52,90 @@ class March:
     """
 
     def __init__(self, z: Tensor, times: Floats, integrator: Integrator, tolerance: float) -> None:
-        self.z, self.integrator, self.tolerance = z, integrator, tolerance
-        self.times = np.concatenate([times, np.full((len(z), _MOST_OUTPUTS), np.inf)], 1)
+        self.z, self.steppers, self.tolerance = z, integrator.steppers, tolerance
+        self.times = np.concatenate([times, np.full((len(z), _LOOKAHEAD), np.inf)], 1)
         self.end = np.where(np.isfinite(times), times, 0).max(1)
-        self.clock, self.reach = np.zeros((2, len(z)))
-        self.next_stop, self.steps, self.products, self.failures = np.zeros((4, len(z)), np.int64)
+        self.clock, self.calm = np.zeros(len(z)), np.full(len(z), np.nan)
+        self.reach = np.zeros((len(self.steppers), len(z)))
+        self.next_stop, self.products, self.failures = np.zeros((3, len(z)), np.int64)
+        self.steps: Counter[str] = Counter()
 
     @property
     def live(self) -> Ints:
         """The members with a time still ahead."""
         return np.flatnonzero(np.isfinite(self.times[np.arange(len(self.z)), self.next_stop]))
 
+    def least_products(self, operator: Operator, matrix: Ints) -> Floats:
+        """The fewest products with which each member could finish, those spent included."""
+        lo, hi = operator.spectrum
+        rho = (hi - lo)[matrix] / 2 * (self.end - self.clock)
+        each = [stepper.least_products(operator, rho, self.tolerance) for stepper in self.steppers]
+        return self.products + np.min(each, 0)
+
     def attempt(self, operator: Operator, matrix: Ints) -> Attempt:
-        """Compute one step for every live member; member m uses the operator's `matrix[m]`."""
+        """Compute one step for some live members; member m uses the operator's `matrix[m]`."""
         checkpoint()
-        members = self.live
-        matrix, reach = matrix[members], self.reach[members]
-        pace = self.integrator.pace(operator, matrix, reach, self.tolerance)
-        stops = self.next_stop[members, None] + np.arange(_MOST_OUTPUTS)
-        offsets = self.times[members[:, None], stops] - self.clock[members, None]
-        taken = offsets <= pace[:, None]
-        # With no time in reach, go part of the way to the next in equal steps.
+        live = self.live
+        stops = self.next_stop[live, None] + np.arange(_LOOKAHEAD)
+        ahead = self.times[live[:, None], stops] - self.clock[live, None]
+        number, chosen, span = self._choose(operator, matrix, live, ahead)
+        members, stops, offsets = live[chosen], stops[chosen], ahead[chosen]
+        taken = offsets <= span[:, None]
         between = ~taken[:, 0]
-        offsets[between, 0] /= np.ceil(offsets[between, 0] / pace[between])
-        stops[between, 0], taken[:, 0] = -1, True
+        offsets[between, 0], stops[between, 0], taken[:, 0] = span[between], -1, True
 
         begin = np.concatenate([[0], taken.sum(1).cumsum()])
         z = self.z if len(members) == len(self.z) else self.z[members]
-        request = Request(operator, matrix, z, offsets[taken], begin, reach, self.tolerance)
-        outcome = self.integrator.step(request)
-        self.reach[members] = outcome.reach
+        reach = self.reach[number, members]
+        request = Request(operator, matrix[members], z, offsets[taken], begin, reach, self.tolerance)
+        outcome = self.steppers[number].step(request)
+        self.reach[number, members] = outcome.reach
         self.products[members] += outcome.products
         self.failures[members] = np.where(outcome.accurate, 0, self.failures[members] + 1)
         if self.failures.max() > _MOST_FAILURES:
             raise LimitError("the integration overflows. Look for a rate of extreme size.")
-        last = request.last
-        length = request.offsets[last]
         return Attempt(
-            members, length, outcome.accurate, last, outcome.z, request.owner, stops[taken]
+            number, members, span, outcome.accurate, request.last, outcome.z, request.owner, stops[taken]
         )
+
+    def _choose(
+        self, operator: Operator, matrix: Ints, live: Ints, ahead: Floats
+    ) -> tuple[int, Mask, Floats]:
+        """The first stepper that is cheapest for some members; those members; and their spans."""
+        best, price, spans = np.zeros(len(live), np.int64), np.full(len(live), np.inf), []
+        for number, stepper in enumerate(self.steppers):
+            reach, calm = self.reach[number, live], self.calm[live]
+            offer = stepper.offer(Outlook(operator, matrix[live], ahead, reach, calm, self.tolerance), price)
+            best[offer.price < price], price = number, np.minimum(price, offer.price)
+            spans.append(offer.span)
+        if np.isinf(price).any():
+            raise LimitError("this integrator cannot reach the accuracy here. Use the default one.")
+        number = int(best.min())
+        return number, best == number, spans[number][best == number]
 
     def accept(self, attempt: Attempt, good: Mask) -> Ints:
         """Take the step for the good members, and list the outputs at the times they passed."""
-        members, last = attempt.members[good], attempt.last[good]
-        self.z[members] = attempt.z[last]
-        self.steps[members] += 1
+        members, last, length = attempt.members[good], attempt.last[good], attempt.length[good]
+        if not len(members):
+            return members
+        new = attempt.z.index_select(0, torch.from_numpy(last).to(self.z.device))
+        moved = _widths_moved(self.z[..., 0][members], new[..., 0])
+        self.calm[members] = np.where(length > 0, length / moved, self.calm[members])
+        self.z.index_copy_(0, torch.from_numpy(members).to(self.z.device), new)
+        self.steps[type(self.steppers[attempt.stepper]).__name__] += len(members)
+        # What another stepper learned about its reach goes stale.
+        self.reach[1 + attempt.stepper :, members] *= 1.5
         stop = attempt.stop[last]
-        later = self.clock[members] + attempt.length[good]
+        later = self.clock[members] + length
         self.clock[members] = np.where(stop >= 0, self.times[members, stop], later)
         self.next_stop[members] = np.where(stop >= 0, stop + 1, self.next_stop[members])
         return np.flatnonzero(good[attempt.owner] & (attempt.stop >= 0))
+
+
+def _widths_moved(old: Tensor, new: Tensor) -> Floats:
+    """How far each member moved, as if it were a bell curve, in standard deviations."""
+    apart = (new - old).abs().sum(1) / (new.abs() + old.abs()).sum(1).clamp_min(1e-300)
+    return 2.5 * np.arctanh(apart.cpu().numpy().clip(1e-12, 1 - 1e-12))
 
 
 def integrate(

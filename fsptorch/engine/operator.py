@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fsptorch.engine.envelope import Envelope
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -95,3 +97,19 @@ class Operator:
         diagonal = self.source == torch.arange(self.size, device=values.device)[:, None]
         centre, radius = (values * diagonal).sum(-1), (values * ~diagonal).abs().sum(-1)
         return (centre - radius).amin(1).cpu().numpy(), (centre + radius).amax(1).cpu().numpy()
+
+    @cached_property
+    def envelope(self) -> Envelope:
+        """The order of rows in which to factorise."""
+        return Envelope.of(self.source.cpu().numpy())
+
+    @cached_property
+    def banded(self) -> "Operator":
+        """The operator with its rows and columns in that order."""
+        envelope, device = self.envelope, self.source.device
+        order, place = (torch.from_numpy(a).to(device) for a in (envelope.order, envelope.place))
+        source = place.int().index_select(0, self.source.index_select(0, order).flatten())
+        banded = replace(self, source=source.view_as(self.source), slot=self.slot.index_select(0, order))
+        rows = np.arange(self.size)
+        vars(banded)["envelope"] = replace(envelope, order=rows, place=rows)
+        return banded

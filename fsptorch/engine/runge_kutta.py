@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsptorch.engine.integrator import Integrator, Outcome, Request
-from fsptorch.engine.operator import Floats, Ints, Operator
+from fsptorch.engine.integrator import Offer, Outcome, Outlook, Request, Stepper
+from fsptorch.engine.operator import Floats, Operator
 from fsptorch.engine.threads import checkpoint
 from fsptorch.errors import InputError, LimitError, unknown
 
@@ -17,7 +17,7 @@ _FINEST = 1e-17
 
 
 @dataclass(frozen=True)
-class Torchdiffeq(Integrator):
+class Torchdiffeq(Stepper):
     """An explicit Runge-Kutta method from torchdiffeq. Far slower than the default.
 
     Attributes:
@@ -30,12 +30,14 @@ class Torchdiffeq(Integrator):
         if self.scheme not in get_args(Scheme):
             raise InputError(unknown("scheme", self.scheme, get_args(Scheme)))
 
-    def pace(self, operator: Operator, matrix: Ints, reach: Floats, tolerance: float) -> Floats:
+    def offer(self, outlook: Outlook, rival: Floats) -> Offer:
         """A few hundred of torchdiffeq's own steps, so that a repeated one costs little."""
-        lo, hi = (bound[matrix] for bound in operator.spectrum)
-        return 1000 / np.maximum(np.maximum(-lo, hi), 1e-300)
+        lo, hi = outlook.spectrum
+        radius = np.maximum(np.maximum(-lo, hi), 1e-300)
+        span = outlook.span(1000 / radius)
+        return Offer(span, 2 * radius * span)
 
-    def least_products(self, rho: Floats, tolerance: float) -> Floats:
+    def least_products(self, operator: Operator, rho: Floats, tolerance: float) -> Floats:
         """Stability alone costs an explicit method about this many."""
         return 2 * rho
 

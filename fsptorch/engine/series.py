@@ -8,22 +8,19 @@ step is limited to the ρ (the `reach`) at which rounding in the largest terms s
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import get_args
 
 import numpy as np
 import torch
 
 from fsptorch.engine import kernels
 from fsptorch.engine.cutoff import rounding, terms_needed
-from fsptorch.engine.integrator import Integrator, Outcome, Request
-from fsptorch.engine.kernels import KernelName
+from fsptorch.engine.integrator import FINEST_CANCELLING, ROUNDING, Offer, Outcome, Outlook, Request, Stepper
+from fsptorch.engine.kernels import UsesKernel
 from fsptorch.engine.kernels.recurrence import ROUND, Recurrence
 from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 from fsptorch.engine.weights import series_weights
-from fsptorch.errors import InputError, unknown
 
-_ROUNDING = 2.0**-52
-_FINEST_CHEBYSHEV = 1e-14  # Its terms cancel, so rounding bars anything finer.
+_MOST_OUTPUTS = 8  # One series serves this many times; more would fall out of cache.
 _FIRST_REACH = 300.0
 _LEAST_REACH = 80.0  # Below this, Chebyshev takes more products per unit time than uniformization.
 _LONGEST_REACH = 250_000.0
@@ -32,25 +29,23 @@ _DIVERGENCE = 1e35  # A series whose terms outgrow the first by this much is giv
 
 
 @dataclass(frozen=True)
-class _Series(Integrator):
-    kernel: KernelName = "auto"
-
-    def __post_init__(self) -> None:
-        if self.kernel not in get_args(KernelName):
-            raise InputError(unknown("kernel", self.kernel, get_args(KernelName)))
-
+class _Series(UsesKernel, Stepper):
     @abstractmethod
     def _uses_chebyshev(self, reach: Floats, tolerance: float) -> Mask: ...
 
-    def pace(self, operator: Operator, matrix: Ints, reach: Floats, tolerance: float) -> Floats:
-        """The longest step that each member should try."""
-        lo, hi = (bound[matrix] for bound in operator.spectrum)
-        reach = np.where(reach > 0, reach, _FIRST_REACH)
-        rho = np.where(self._uses_chebyshev(reach, tolerance), reach, _UNIFORM_REACH)
+    def offer(self, outlook: Outlook, rival: Floats) -> Offer:
+        """A step within the member's reach."""
+        lo, hi = outlook.spectrum
+        reach = np.where(outlook.reach > 0, outlook.reach, _FIRST_REACH)
+        chebyshev = self._uses_chebyshev(reach, outlook.tolerance)
+        rho = np.where(chebyshev, reach, _UNIFORM_REACH)
         # A positive bound may be far from sharp, and e^{h · hi} magnifies rounding.
-        return 1 / np.maximum(np.maximum((hi - lo) / (2 * rho), hi / 3), 1e-300)
+        pace = 1 / np.maximum(np.maximum((hi - lo) / (2 * rho), hi / 3), 1e-300)
+        span = outlook.span(np.minimum(pace, outlook.ahead[:, _MOST_OUTPUTS - 1]))
+        rho = span * (hi - lo) / 2
+        return Offer(span, ROUND + 11 * np.sqrt(rho) + rho * ~chebyshev)
 
-    def least_products(self, rho: Floats, tolerance: float) -> Floats:
+    def least_products(self, operator: Operator, rho: Floats, tolerance: float) -> Floats:
         """The fewest products that could cover each ρ."""
         chebyshev = self._uses_chebyshev(np.array([_LONGEST_REACH]), tolerance)
         return np.where(chebyshev, 7 * np.maximum(rho**0.5, rho / _LONGEST_REACH**0.5), rho)
@@ -60,10 +55,10 @@ class _Series(Integrator):
         reach = np.where(request.reach > 0, request.reach, _FIRST_REACH)
         chebyshev = self._uses_chebyshev(reach, request.tolerance)
         job, rho, weights = _recurrence(request, chebyshev)
-        kernel = kernels.select(self.kernel, request.z.device)
+        kernel = kernels.recurrence(self.kernel, request.z.device)
         products, sizes, converged = _sum(job, kernel, weights, chebyshev, request.tolerance)
 
-        allowed = max(request.tolerance, _FINEST_CHEBYSHEV) / _ROUNDING + rho
+        allowed = max(request.tolerance, FINEST_CANCELLING) / ROUNDING + rho
         limit = np.maximum(allowed / (30 * np.sqrt(rho + 1)), 30)
         factor, safe = rounding(weights, sizes, products, limit)
         accurate = converged & (factor < np.where(chebyshev, allowed, np.inf))
@@ -75,23 +70,15 @@ class _Series(Integrator):
 
 @dataclass(frozen=True)
 class Chebyshev(_Series):
-    """The default: a Chebyshev series, or uniformization where that is cheaper or more exact.
-
-    Attributes:
-        kernel: The body of the inner loop; "auto" is the fastest for the device.
-    """
+    """A Chebyshev series, or uniformization where that is cheaper or more exact."""
 
     def _uses_chebyshev(self, reach: Floats, tolerance: float) -> Mask:
-        return (reach >= _LEAST_REACH) & (tolerance >= _FINEST_CHEBYSHEV)
+        return (reach >= _LEAST_REACH) & (tolerance >= FINEST_CANCELLING)
 
 
 @dataclass(frozen=True)
 class Uniformization(_Series):
-    """A sum of non-negative terms, so even tiny probabilities are right in relative terms.
-
-    Attributes:
-        kernel: The body of the inner loop; "auto" is the fastest for the device.
-    """
+    """A sum of non-negative terms, so even tiny probabilities are right in relative terms."""
 
     def _uses_chebyshev(self, reach: Floats, tolerance: float) -> Mask:
         return np.zeros(len(reach), bool)
@@ -110,7 +97,7 @@ def _recurrence(request: Request, chebyshev: Mask) -> tuple[Recurrence, Floats, 
     weights = series_weights(rho, chebyshev[owner], count)
     # Kernels skip zero weights. These are below the rounding of the member's longest sum, however
     # large the terms grow; no fixed threshold would be safe.
-    weights[weights < np.maximum(_ROUNDING * weights[request.last[owner]], 1e-200)] = 0
+    weights[weights < np.maximum(ROUNDING * weights[request.last[owner]], 1e-200)] = 0
     weights *= np.exp(hi[owner] * request.offsets)[:, None]
     gain = 1.0 + chebyshev
     abc = np.stack([gain / radius, gain * (1 - hi / radius), 1 - gain], 1)

@@ -10,11 +10,14 @@ from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecut
 from contextvars import ContextVar
 from typing import TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_WORK_PER_THREAD = 500_000  # Rows × products that repay starting a thread.
 _stop_signals: ContextVar[tuple[threading.Event, ...]] = ContextVar("stop_signals", default=())
 
 
@@ -46,3 +49,14 @@ def parallel_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[
         signals[-1].set()
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)  # The workers also changed the default for new threads.
+
+
+def share(work: Callable[[NDArray[np.int64]], object], loads: NDArray[np.float64]) -> None:
+    """Call `work` on the numbers of the items that have a load, in equal shares among threads."""
+    items = loads.nonzero()[0]
+    shares = min(torch.get_num_threads(), len(items), int(loads.sum() // _WORK_PER_THREAD))
+    if shares <= 1:
+        work(items)
+    else:
+        place = (loads.cumsum() - loads / 2)[items] * shares // loads.sum()
+        parallel_map(work, [items[place == each] for each in np.unique(place)])

@@ -16,11 +16,11 @@ from fsptorch.fsp.rates import Conditions, build_operator, move_rates
 from fsptorch.fsp.snapshots import Snapshots, loss_of
 from fsptorch.fsp.states import StateSet
 
-_FIRST_GROWTH = 3000  # States that may be added on a guess alone.
+_FIRST_GROWTH = 6000  # States that may be added on a guess alone.
 _FORECAST_WORK = 1e8  # States × products after which a look ahead costs little.
 # As shares of the probability that a step may lose:
-_GUESS_MARGIN = 3e-3  # The least likely state to add.
-_KEEP_MARGIN = 1e-4  # The least likely state to keep.
+_GUESS_MARGIN = 1e-2  # The least likely state to add.
+_KEEP_MARGIN = 1e-5  # The least likely state to keep.
 _NEARLY = 0.1  # A leak that calls for more states before the next step.
 _SPARSE = 0.6  # The set is chosen afresh when less than this share of it is worth keeping.
 
@@ -58,7 +58,7 @@ class Block:
         self.march = March(start.z, times, problem.method.integrator, problem.step_tolerance)
         self.states, self.peak = start.states, 0
         self._forecast_due = _FORECAST_WORK
-        self._refit(self.march.end.max(), max(_FIRST_GROWTH, len(start.states) // 2))
+        self._first_guess()
 
     def run(self) -> Iterator[tuple[Snapshots, Ints]]:
         """Yield snapshots, marked with their stop, and the member of each."""
@@ -76,6 +76,7 @@ class Block:
             used = leak.sum(1)
             good = attempt.accurate & (used <= 1)
 
+            before = self._occupancy(attempt.members)
             outputs = march.accept(attempt, good)
             march.z[:, inner:] = 0
             self.loss[attempt.members[good]] = loss[attempt.last[good]]
@@ -85,7 +86,7 @@ class Block:
                 found = Snapshots(self.inner_states, z, loss, sample, attempt.stop)
                 yield found[outputs], member[outputs]
             if len(march.live):
-                self._adapt(attempt, leak, good)
+                self._adapt(attempt, leak, good, before)
 
     def _allowance(self, length: Floats) -> Floats:
         """The probability that a step of that length may lose."""
@@ -109,31 +110,37 @@ class Block:
                 p = z[:, : self.space.inner, 0]
                 fault.check(self.space, self.conditions, self.matrix[members], p)
 
-    def _adapt(self, attempt: Attempt, leak: Floats, good: Mask) -> None:
-        """Grow the set where it leaks, or drop the part that the probability has left."""
+    def _adapt(self, attempt: Attempt, leak: Floats, good: Mask, before: Floats) -> None:
+        """Grow the set where it leaks, and drop the part that the probability will not visit."""
         pressure = leak.sum(1) * np.isin(attempt.members, self.march.live)
-        horizon = attempt.length.max()
-        if good.all() and (self._visits(horizon) > 1).sum() < _SPARSE * self.space.inner - 200:
-            self._refit(horizon, None)
-        elif pressure.max() > _NEARLY:
-            self._widen(attempt, leak, pressure)
+        inner = self.space.inner
+        wanted = np.ones(inner, bool)
+        if good.all():
+            now = self._occupancy(self.march.live)[:inner]
+            # The logarithm of a probability is mostly concave in time, so this errs upward.
+            trend = (now / np.maximum(before[:inner], 1e-30 * now + 1e-300)).clip(min=1)
+            wanted = now * trend > _KEEP_MARGIN * self._allowance(attempt.length.max())
+        if wanted.sum() > _SPARSE * inner - 200:
+            wanted[:] = True
+        if pressure.max() > _NEARLY:
+            self._widen(attempt, leak, pressure, self.inner_states[wanted])
+        elif not wanted.all():
+            self._move_to(self.inner_states[wanted])
 
-    def _visits(self, horizon: float) -> Floats:
-        """How far each state's probability is above the least that is worth keeping."""
-        p = self.march.z[self.march.live, :, 0].abs().amax(0).cpu().numpy()
-        return p / (_KEEP_MARGIN * self._allowance(np.array(horizon)))
+    def _occupancy(self, members: Ints) -> Floats:
+        """Each state's highest probability among those members."""
+        return self.march.z[..., 0][members].abs().amax(0).cpu().numpy()
 
-    def _refit(self, horizon: float, most: int | None) -> None:
-        """Choose the set afresh: the states that hold probability, and where it will spread."""
-        visits = self._visits(horizon)
-        held = visits > 1
-        weight = visits * (_KEEP_MARGIN / _GUESS_MARGIN)
-        guides = np.unique(self.matrix[self.march.live[[0, -1]]])
-        most = most or int(held.sum()) // 3 + 100
-        guesses = [self._predict(weight, 0, guide, horizon, most) for guide in guides]
-        self._move_to(distinct(np.concatenate([self.states[held], *guesses]))[0])
+    def _first_guess(self) -> None:
+        """Take the states that hold probability, and those where it will spread."""
+        march = self.march
+        horizon, most = march.end.max(), max(_FIRST_GROWTH, len(self.states) // 2)
+        p = self._occupancy(march.live) / self._allowance(horizon)
+        guides = np.unique(self.matrix[march.live[[0, -1]]])
+        guesses = [self._predict(p / _GUESS_MARGIN, 0, guide, horizon, most) for guide in guides]
+        self._move_to(distinct(np.concatenate([self.states[p > _KEEP_MARGIN], *guesses]))[0])
 
-    def _widen(self, attempt: Attempt, leak: Floats, pressure: Floats) -> None:
+    def _widen(self, attempt: Attempt, leak: Floats, pressure: Floats, kept: Counts) -> None:
         """Add states beyond the leaking part of the halo, as the worst member's rates suggest."""
         inner, worst = self.space.inner, pressure.argmax()
         samples = self.sample[attempt.members]
@@ -144,15 +151,16 @@ class Block:
         guide, horizon = self.matrix[attempt.members[worst]], attempt.length[worst]
         most = max(inner if pressure[worst] > 1 else inner // 4, _FIRST_GROWTH // 4)
         added = self._predict(weight, inner, guide, horizon, most)
-        self._move_to(np.concatenate([self.inner_states, added]), samples[worst])
+        self._move_to(np.concatenate([kept, added]), samples[worst])
 
     def _predict(
         self, weight: Floats, closed: int, guide: int, horizon: float, most: int
     ) -> Counts:
         moves = self.problem.moves
         rates = partial(move_rates, moves, self.conditions, guide)
+        centre = self.states[int(self.march.z[self.march.live, :, 0].sum(0).argmax())]
         return predict(
-            self.states, weight, closed, moves.changes, rates, max(horizon, 1e-150), most
+            self.states, weight, closed, centre, moves.changes, rates, max(horizon, 1e-150), most
         )
 
     def _move_to(self, inner: Counts, sample: int | None = None) -> None:

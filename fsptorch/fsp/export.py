@@ -52,7 +52,7 @@ def generator(
         method: The settings, by default `FSP()`.
     """
     problem, at = as_problem(model, experiment, theta, method), as_number(at, "at")
-    first, probability = model.initial.states(model.species)
+    first, probability = problem.moves.start()
     visited = [first]
     solution_of(replace(problem, on_states=visited.append), experiment)
     space, batch = StateSet(problem.moves, distinct(np.concatenate(visited))[0]), problem.batch

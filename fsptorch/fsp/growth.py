@@ -1,12 +1,13 @@
 """Guess which states the probability will reach. A poor guess costs time, never accuracy.
 
-Likelihood spreads from seed states, best first. A move multiplies it by
+Likelihood spreads from seed states, best first. A move multiplies it by the smaller root q of
 
-    min(1, forward / hypot(backward, distance / horizon)),
+    against · q² − (forward + against + holding) · q + forward = 0,
 
-where `forward` and `backward` are the total rates along and against the move, and `distance` is
-how far the path has come in that direction. That is exact for the tail of a birth and death
-process at equilibrium, and for the Poisson tail of pure birth.
+where `forward` is the total rate along the move, and `against` is hypot(the rate back, the path's
+distance in that direction / horizon). That is exact for the tail of a birth and death process at
+equilibrium, and for the Poisson tail of pure birth. `holding` is the rate at which a path loses
+likelihood by keeping other species away from where they drift: (√backward − √forward)² for each.
 """
 
 import heapq
@@ -16,10 +17,11 @@ from collections.abc import Callable
 import numba
 import numpy as np
 
-from fsptorch.engine.operator import Floats, Mask
+from fsptorch.engine.operator import Floats, Ints, Mask
 from fsptorch.fsp.lattice import UNEXPLORED, Counts, explore
 
-_FIRST_CANDIDATES = 6000
+_FIRST_CANDIDATES = 2500
+_HOLDING = 0.3  # Paths go by one move at a time, so the full price would overstate it.
 _FIRST_DEPTH = 150
 _MOST_CANDIDATES = 12  # Per state that may be chosen.
 
@@ -28,6 +30,7 @@ def predict(
     states: Counts,
     weight: Floats,
     closed: int,
+    centre: Counts,
     changes: Counts,
     rates: Callable[[Counts], Floats],
     horizon: float,
@@ -39,6 +42,7 @@ def predict(
         states: (state, species), distinct.
         weight: (state,), probability over the threshold of interest. Seeds are those above 1.
         closed: The first so many states are neither entered nor returned.
+        centre: The likeliest state.
         changes: (move, species).
         rates: Gives the rates, (state, move), of any states.
         horizon: How long the probability has to spread.
@@ -50,17 +54,14 @@ def predict(
     most += int((weight > 1).sum())
     target = np.full((len(states), len(changes)), UNEXPLORED, np.int32)
     known = np.empty((0, len(changes)))
-    count, depth = max(_FIRST_CANDIDATES, most), _FIRST_DEPTH
+    count, depth = max(_FIRST_CANDIDATES, len(states) // 2), _FIRST_DEPTH
     while True:
         states, _, found = explore(states, edge, changes, depth, count)
         found[: len(target)] = np.maximum(found[: len(target)], target)
         target = found
         known = np.concatenate([known, rates(states[len(known) :])])
-        forward, backward = known @ overlap.clip(min=0), known @ -overlap.clip(max=0)
-        forward[known == 0] = 0
-        position = states @ directions.T / horizon
-        chosen = _spread(target, forward, backward, position, weight, closed, most)
-        edge = np.flatnonzero(chosen & (target == UNEXPLORED).any(1))
+        position = (states - centre).astype(np.float64) @ (directions.T / horizon)
+        chosen, edge = _spread(target, known, overlap, position, weight, closed, most)
         if not len(edge) or len(states) - closed > _MOST_CANDIDATES * most:
             return states[chosen]
         count, depth = max(count, len(states) - closed), 2 * depth
@@ -69,14 +70,22 @@ def predict(
 @numba.njit(cache=True, nogil=True)
 def _spread(
     target: Counts,
-    forward: Floats,
-    backward: Floats,
+    rates: Floats,
+    overlap: Floats,
     position: Floats,
     weight: Floats,
     closed: int,
     most: int,
-) -> Mask:
-    """Dijkstra's search for the `most` likeliest states."""
+) -> tuple[Mask, Ints]:
+    """Dijkstra's search for the `most` likeliest states, and those of them left unexplored."""
+    moves = len(overlap)
+    forward, backward = np.zeros((2, len(target), moves))
+    for i in range(len(target)):
+        for q in range(moves):
+            for r in range(moves):
+                forward[i, r] += rates[i, q] * max(overlap[q, r], 0.0)
+                backward[i, r] -= rates[i, q] * min(overlap[q, r], 0.0)
+    strain, edge = np.empty(moves), np.zeros(len(target), np.bool_)
     best, origin = np.ones(len(target)), np.arange(len(target))
     chosen = np.zeros(len(target), np.bool_)
     queue = [(0.0, 0)][:0]
@@ -91,14 +100,23 @@ def _spread(
             continue
         count += not chosen[i]
         chosen[i] = True
-        for r in range(target.shape[1]):
+        for r in range(moves):
+            resisted = position[i, r] > 0 and backward[i, r] > forward[i, r]
+            strain[r] = (math.sqrt(backward[i, r]) - math.sqrt(forward[i, r])) ** 2 if resisted else 0
+        for r in range(moves):
             j = target[i, r]
-            if j >= closed and forward[i, r] > 0 and best[j] < best[i]:
+            edge[i] |= j == UNEXPLORED
+            if j >= closed and rates[i, r] > 0 and best[j] < best[i]:
+                holding = 0.0
+                for q in range(moves):
+                    holding += _HOLDING * strain[q] * (overlap[q, r] == 0)
                 haste = max(position[j, r] - position[origin[i], r], 0.0)
                 against = math.sqrt(backward[j, r] ** 2 + haste**2)
+                total = forward[i, r] + against + holding
+                root = math.sqrt(max(total**2 - 4 * forward[i, r] * against, 0.0))
                 # The slight loss on every move makes a limited search fill near states first.
-                reached = best[i] * 0.999 * forward[i, r] / max(against, forward[i, r])
+                reached = best[i] * 0.999 * 2 * forward[i, r] / (total + root)
                 if reached > best[j]:
                     best[j], origin[j] = reached, origin[i]
                     heapq.heappush(queue, (-reached, np.int64(j)))
-    return chosen
+    return chosen, np.flatnonzero(edge)

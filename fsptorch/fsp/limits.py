@@ -50,7 +50,9 @@ def check_work(
 ) -> None:
     """Refuse if even the cheapest way through the remaining time passes the limit."""
     rate, left = -operator.spectrum[0][matrix] / 2, march.end - march.clock
-    products = march.products + march.integrator.least_products(rate * left, march.tolerance)
+    products = march.products + rate * left
+    if products.max() * operator.size > problem.method.max_work:  # Else spare a closer look.
+        products = march.least_products(operator, matrix)
     worst = products.argmax()
     too_fast = rate[worst] * left[worst] > _MOST_EVENTS
     if too_fast or products[worst] * operator.size > problem.method.max_work:

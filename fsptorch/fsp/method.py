@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from fsptorch.engine.integrator import Integrator
-from fsptorch.engine.series import Chebyshev
+from fsptorch.engine.automatic import Automatic
 from fsptorch.errors import InputError
 from fsptorch.model.values import as_number, as_whole
 
@@ -15,13 +15,14 @@ class FSP:
     Attributes:
         tolerance: The total (L1) error allowed in a distribution. Means and standard deviations
             are held to 10 times this and Fisher matrices to 100 times, in relative terms.
-        integrator: `Chebyshev()`, `Uniformization()` or `Torchdiffeq()`.
+        integrator: `Automatic()`, or one of `Chebyshev()`, `ShiftInvert()`, `Uniformization()`
+            and `Torchdiffeq()`.
         max_states: A member that needs more states than this at one time is refused.
         max_work: So is one that needs more than this many states × matrix products.
     """
 
     tolerance: float = 1e-6
-    integrator: Integrator = field(default_factory=Chebyshev)
+    integrator: Integrator = field(default_factory=Automatic)
     max_states: int = 2_000_000
     max_work: float = 1e11
 
@@ -30,7 +31,7 @@ class FSP:
             raise InputError(f"tolerance must be from 1e-10 to 1e-3, not {self.tolerance:g}.")
         if not isinstance(self.integrator, Integrator):
             raise InputError(
-                "integrator must be ft.Chebyshev(), ft.Uniformization() or ft.Torchdiffeq(), "
+                "integrator must be an object such as ft.Automatic() or ft.Torchdiffeq(), "
                 f"not {self.integrator!r}."
             )
         object.__setattr__(self, "max_states", as_whole(self.max_states, "max_states", 1))

@@ -27,7 +27,6 @@ class Solution:
         states: (state, species), int64.
         probability: (*batch, time, state).
         lost_mass: (*batch, time), the probability that left the state set.
-        integrator: The name of the integrator.
         effort: The states, steps and products that it took.
     """
 
@@ -36,8 +35,12 @@ class Solution:
     states: Tensor
     probability: Tensor
     lost_mass: Tensor
-    integrator: str
     effort: Effort
+
+    @property
+    def integrator(self) -> str:
+        """The names of the integrators that took steps, the busiest first."""
+        return " and ".join(name for name, _ in self.effort.steps.most_common())
 
     def marginal(self, *species: str) -> Tensor:
         """The joint distribution of some species, (*batch, time, count, ...), with counts from 0."""
@@ -82,7 +85,7 @@ class Solution:
             f"Solution of {', '.join(self.species)} at {len(self.times)} time(s)"
             f"{f', batch {batch}' if batch else ''}\n"
             f"  {len(self.states):,} states, lost mass at most {self.lost_mass.max():.1e}\n"
-            f"  {self.integrator}: {self.effort.steps:,} steps, {self.effort.products:,} products"
+            f"  {self.integrator}: {self.effort.steps.total():,} steps, {self.effort.products:,} products"
         )
 
 

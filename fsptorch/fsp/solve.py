@@ -59,7 +59,6 @@ def solution_of(problem: Problem, experiment: Experiment) -> Solution:
         torch.from_numpy(merged.states[order]).to(merged.z.device, torch.int64),
         batch.unflatten(merged.z[rows[..., None], order, 0]),
         batch.unflatten(merged.loss[rows, 0, 0]),
-        type(problem.method.integrator).__name__,
         effort,
     )
 

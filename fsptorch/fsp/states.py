@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fsptorch.engine.operator import Floats, Mask
 from fsptorch.fsp.lattice import NEGATIVE, Counts, distinct, explore, ordered
 from fsptorch.model.network import Model
 
@@ -12,16 +13,27 @@ from fsptorch.model.network import Model
 class Moves:
     """A model's reactions, grouped by their net change.
 
+    Args:
+        model: The reaction network.
+        wanted: The species that are asked about, by default all. One that neither is nor
+            influences any of them stays at 0, which can spare a whole dimension.
+
     Attributes:
+        followed: (species,), whether its count is kept.
         changes: (move, species).
         reactions: The reactions that make each move.
         species: For each move, the species that decide its rate and whether it can happen.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, wanted: Mask | None = None) -> None:
         self.model = model
+        self.followed = np.ones(len(model.species), bool) if wanted is None else wanted.copy()
+        needs = np.array([[name in reads for name in model.species] for reads in model.reads])
+        needs |= model.stoichiometry < 0  # So that a count that would go negative is seen.
+        for _ in model.species:
+            self.followed |= needs[(model.stoichiometry * self.followed).any(1)].any(0)
         groups: dict[tuple[int, ...], list[int]] = {}
-        for r, change in enumerate(model.stoichiometry.tolist()):
+        for r, change in enumerate((model.stoichiometry * self.followed).tolist()):
             if any(change):
                 groups.setdefault(tuple(change), []).append(r)
         self.changes = np.array(list(groups), np.int32).reshape(-1, len(model.species))
@@ -34,6 +46,12 @@ class Moves:
             ]
             for change, reactions in groups.items()
         ]
+
+    def start(self) -> tuple[Counts, Floats]:
+        """The different starting states, and their probabilities."""
+        states, probability = self.model.initial.states(self.model.species)
+        states, row = distinct(states * self.followed)
+        return states, np.bincount(row, probability)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Solve a tree of protocols for a group of parameter samples."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -21,12 +22,12 @@ class Effort:
 
     Attributes:
         states: The largest state set.
-        steps: Integration steps, summed over members.
+        steps: Integration steps by integrator, summed over members.
         products: Operator products, summed over members.
     """
 
     states: int = 0
-    steps: int = 0
+    steps: Counter[str] = field(default_factory=Counter)
     products: int = 0
 
     def __add__(self, other: "Effort") -> "Effort":
@@ -68,9 +69,8 @@ class Walk:
 
     def run(self) -> Effort:
         """Solve the whole tree."""
-        model, values = self.problem.moves.model, self.problem.batch.values
-        states, probability = model.initial.states(model.species)
-        z = values.new_zeros(len(self.samples), len(states), self.problem.width)
+        states, probability = self.problem.moves.start()
+        z = self.problem.batch.values.new_zeros(len(self.samples), len(states), self.problem.width)
         z[..., 0] = torch.from_numpy(probability).to(z.device)
         loss = z.new_zeros(len(z), z.shape[2], z.shape[2])
         start = Snapshots(states, z, loss, self.samples, np.zeros(len(z), np.int64))
@@ -112,7 +112,7 @@ class Walk:
                 self.read(readings)
             if forks := found.marked(fork[member // size, found.mark]):
                 starts.append(forks)
-        effort = Effort(block.peak, int(block.march.steps.sum()), int(block.march.products.sum()))
+        effort = Effort(block.peak, block.march.steps, int(block.march.products.sum()))
         return _Pending(children, np.array(marks), starts), effort
 
     def _conditions(self, stretches: Sequence[Stretch]) -> tuple[Conditions, Ints]:

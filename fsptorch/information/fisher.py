@@ -15,7 +15,7 @@ from fsptorch.information.outcomes import OutcomeReader
 from fsptorch.model.batch import Batch, Theta
 from fsptorch.model.network import Model
 from fsptorch.model.values import as_selection
-from fsptorch.protocol.experiment import Experiment, as_experiments
+from fsptorch.protocol.experiment import Experiment, as_experiments, readout
 
 
 def fisher(
@@ -71,7 +71,9 @@ def unit_free_information(
         )
     result = batch.values.new_zeros(len(batch), len(experiments), len(free), len(free))
     sweep = Sweep(experiments, lambda task: OutcomeReader(task, experiments, result), **listeners)
-    sweep.run(Problem(Moves(model), batch, free, method, 1e-2 * method.tolerance))
+    observed = list({text for experiment in experiments for text in experiment.observe})
+    moves = Moves(model, readout(observed, model.species).any(0))
+    sweep.run(Problem(moves, batch, free, method, 1e-2 * method.tolerance))
     return result
 
 

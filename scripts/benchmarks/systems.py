@@ -99,6 +99,6 @@ UNTUNED = {
     ),
     "titration": (
         System(_titration, _titration_rates, (46, 36, 32)),
-        ft.Experiment([2, 6, 20], 1, ["M", "S"]),
+        ft.Experiment([2, 6, 20], 1, ["M", "C"]),
     ),
 }

@@ -35,7 +35,7 @@ def coupled(jets):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("integrator", [ft.Chebyshev(), ft.Uniformization(), ft.Torchdiffeq()], ids=repr)
+@pytest.mark.parametrize("integrator", [ft.Chebyshev(), ft.ShiftInvert(), ft.ShiftInvert("torch"), ft.Uniformization(), ft.Torchdiffeq()], ids=repr)
 def test_a_matrix_that_is_no_generator(integrator, transposed):
     operator, dense = signed(12, 3)
     if transposed:
@@ -61,7 +61,7 @@ def test_kernel_follows_the_recurrence(name, columns):
     job = Recurrence(
         operator, matrix, torch.tensor(abc), begin, torch.tensor(weights), torch.tensor(terms), *zeros
     )
-    kernel = kernels.select(name, torch.device("cpu"))
+    kernel = kernels.recurrence(name, torch.device("cpu"))
     kernel(job, np.array([0, 0, 0]), np.array([6, 0, 0]))
     kernel(job, np.array([6, 0, 0]), last)
 

@@ -125,3 +125,11 @@ def test_sensitivities_do_not_depend_on_the_callers_autograd_mode(mode):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ft.Error, match=message):
         ft.fisher(birth_death(), RNA, **arguments)
+
+
+def test_a_species_that_influences_nothing_observed_costs_no_states():
+    reactions = [" -> RNA; k", "RNA -> ; g * RNA", "RNA -> RNA + P; c * RNA"]
+    model = ft.Model(reactions, {"k": 10, "g": 1, "c": 1e6}, initial={"P": 7})
+    found = ft.fisher(model, RNA, method=ft.FSP(max_states=200))
+    assert fim_error(found[:2, :2], ft.fisher(birth_death(), RNA)) < 1e-5
+    assert not found[2].any()

@@ -4,7 +4,6 @@ from typing import Any
 
 import numba
 import numpy as np
-import torch
 
 from fsptorch.engine.kernels.lanes import (
     add_abs,
@@ -18,9 +17,8 @@ from fsptorch.engine.kernels.lanes import (
 )
 from fsptorch.engine.kernels.recurrence import ROUND, Recurrence
 from fsptorch.engine.operator import Floats, Ints
-from fsptorch.engine.threads import checkpoint, parallel_map
+from fsptorch.engine.threads import checkpoint, share
 
-_WORK_PER_THREAD = 500_000  # Rows × terms that repay starting a thread.
 _WORK_PER_CALL = 30_000_000  # Compiled code cannot be interrupted, so it returns this often.
 
 
@@ -39,11 +37,7 @@ def run(job: Recurrence, first: Ints, last: Ints) -> None:
             ends = np.minimum(last, first + done + stride)
             _advance(*arrays, job.matrix, job.begin, members, first + done, ends, shape)
 
-    members = np.flatnonzero(last > first)
-    work = np.cumsum((last - first)[members]) * operator.size
-    shares = min(torch.get_num_threads(), len(members), max(work[-1] // _WORK_PER_THREAD, 1))
-    share = (work - np.diff(work, prepend=0) // 2) * shares // (work[-1] + 1)
-    parallel_map(advance, [members[share == s] for s in np.unique(share)])
+    share(advance, (last - first) * float(operator.size))
 
 
 @numba.njit(inline="always")

@@ -1,0 +1,18 @@
+"""The default integrator."""
+
+from dataclasses import dataclass
+
+from fsptorch.engine.integrator import Integrator, Stepper
+from fsptorch.engine.kernels import UsesKernel
+from fsptorch.engine.rational import ShiftInvert
+from fsptorch.engine.series import Chebyshev
+
+
+@dataclass(frozen=True)
+class Automatic(UsesKernel, Integrator):
+    """For each member and step, the method that is expected to cost least."""
+
+    @property
+    def steppers(self) -> tuple[Stepper, ...]:
+        """An explicit and an implicit one."""
+        return Chebyshev(self.kernel), ShiftInvert(self.kernel)

@@ -1,0 +1,156 @@
+"""exp(hA) z as a polynomial in R = (I − γA)⁻¹, whose degree does not depend on the fastest rate.
+
+R has its real spectrum in (0, 1], and exp(hA) = f(R) with f(r) = exp((h / γ)(1 − 1 / r)). About
+thirty terms of f's Chebyshev series serve any stiffness, and f(0) = 0 makes the step L-stable.
+What limits a step is how far z travels: then the terms grow, as they do in `series`.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.engine import kernels
+from fsptorch.engine.integrator import (
+    FINEST_CANCELLING,
+    ROUNDING,
+    Offer,
+    Outcome,
+    Outlook,
+    Request,
+    Stepper,
+)
+from fsptorch.engine.kernels import UsesKernel
+from fsptorch.engine.kernels.resolvent import Resolvent
+from fsptorch.engine.operator import Floats, Ints, Mask, Operator
+from fsptorch.engine.threads import checkpoint
+
+_USUAL_TERMS = 38
+_MOST_TERMS = 96
+_ROUND = 8  # Terms that are kept, to be added to the sums by one matrix product.
+_TIME_RATIO = 12  # One series serves times this far apart.
+_TRAVEL = 6.0  # A step may last as long as z lately took to move by this many widths.
+_OVERHEAD = 4e5  # Of calling from Python for each term, in rows × products.
+_LARGEST_FACTORS = 2**30  # Bytes.
+
+
+@dataclass(frozen=True)
+class ShiftInvert(UsesKernel, Stepper):
+    """An implicit method on a banded factorisation, for stiff models and long waits."""
+
+    def offer(self, outlook: Outlook, rival: Floats) -> Offer:
+        """A step as long as z's pace suggests, within what has been seen to work."""
+        first = np.where(outlook.ahead > 0, outlook.ahead, np.inf).min(1)
+        pace = np.fmin(_TRAVEL * outlook.calm, _TIME_RATIO * first)
+        pace = np.minimum(pace, np.where(outlook.reach > 0, outlook.reach, np.inf))
+        # A positive bound on the spectrum has to stay far from the pole of R.
+        span = outlook.span(np.minimum(pace, 1 / np.maximum(outlook.spectrum[1], 1e-300)))
+        # With a rival, wait until z's pace is known, and seek no ordering for a lost cause.
+        overhead = _OVERHEAD / (outlook.operator.size * len(span))
+        least = Offer(span, np.full(len(span), 4 * _USUAL_TERMS + overhead))
+        wanted = np.isinf(rival) | (~np.isnan(outlook.calm) & (rival > least.price))
+        if not wanted.any():
+            return Offer(span, np.full(len(span), np.inf))
+        sharing = np.bincount(outlook.matrix)[outlook.matrix]
+        cost = self._cost(outlook.operator, sharing, outlook.tolerance) + overhead
+        return Offer(span, np.where(wanted, cost, np.inf))
+
+    def least_products(self, operator: Operator, rho: Floats, tolerance: float) -> Floats:
+        """One step."""
+        return self._cost(operator, np.ones(len(rho), np.int64), tolerance)
+
+    def _cost(self, operator: Operator, sharing: Ints, tolerance: float) -> Floats:
+        factorise, solve, size = kernels.resolvent(self.kernel, operator.table.device).costs(operator)
+        possible = tolerance >= FINEST_CANCELLING and size * len(sharing) <= _LARGEST_FACTORS
+        return factorise / np.sqrt(sharing) + (_USUAL_TERMS * solve if possible else np.inf)
+
+    def step(self, request: Request) -> Outcome:
+        """Attempt the step."""
+        offsets, owner, longest = request.offsets, request.owner, request.offsets[request.last]
+        shortest = np.minimum.reduceat(np.where(offsets > 0, offsets, np.inf), request.begin[:-1])
+        ideal = np.where(longest > 0, np.minimum(shortest, longest) ** 0.4 * longest**0.6 / 24, 1e-200)
+        # Round values let members with one matrix share its factors.
+        keys = request.matrix * 8192 + (2 * np.log2(ideal)).round().astype(np.int64) + 4096
+        keys, factor = np.unique(keys, return_inverse=True)
+        gamma = 2.0 ** ((keys % 8192 - 4096) / 2)
+
+        z, envelope = request.z, request.operator.envelope
+        body = kernels.resolvent(self.kernel, z.device)
+        resolvent = body(request.operator.banded, keys // 8192, gamma)
+        column = np.arange(len(owner)) - request.begin[owner]
+        weights = np.zeros((2, len(z), column.max() + 1, _MOST_TERMS))
+        weights[:, owner, column] = _weights(offsets / gamma[factor][owner])
+        order, place = (torch.from_numpy(a).to(z.device) for a in (envelope.order, envelope.place))
+        sums, terms, growth = _sum(resolvent, factor, z.index_select(1, order), weights, request.tolerance)
+
+        result = sums.flatten(0, 1)
+        if len(result) > len(owner):
+            result = result[owner * sums.shape[1] + column]
+        result = result.index_select(1, place)
+        result[np.flatnonzero(offsets == 0)] = z[owner[offsets == 0]]
+        accurate = growth <= 1
+        stretch = np.where(accurate, np.clip(growth.clip(min=1e-30) ** -0.5, 1.5, 100), 1 / 3)
+        factorise, solve, _ = body.costs(request.operator)
+        products = np.full(len(z), int(factorise * len(keys) / len(z) + solve * terms))
+        return Outcome(result, accurate, stretch * longest, products)
+
+
+def _weights(sigma: Floats) -> Floats:
+    """Chebyshev coefficients of f(r) and of f(r) / r, for each h / γ; (2, σ, term)."""
+    points = 2 * _MOST_TERMS
+    sigma, which = np.unique(sigma, return_inverse=True)
+    r = np.cos(np.pi / 2 * np.arange(points) / points) ** 2
+    f = np.exp(np.where(sigma > 0, sigma, 24)[:, None] * (1 - 1 / r))
+    weights = 2 * np.fft.irfft(np.stack([f, f / r]), 2 * points)[..., :_MOST_TERMS]
+    weights[..., 0] /= 2
+    return weights[:, which]
+
+
+def _sum(
+    resolvent: Resolvent, factor: Ints, z: Tensor, weights: Floats, tolerance: float
+) -> tuple[Tensor, int, Floats]:
+    """Add terms until the rest is negligible for every member that can still succeed.
+
+    Column 0 runs one factor of R ahead, as `Resolvent.solve` wants, so it is weighted by f / r.
+
+    Returns:
+        The sums, (member, output, row, column); the number of terms; and each member's largest
+        term over the largest that rounding allows, which is infinite if it did not converge.
+    """
+    terms = z.new_empty(_ROUND, *z.shape)
+    resolvent.solve(factor, z, terms[0])
+    terms[0, ..., 1:] = z[..., 1:]
+    sums = z.new_zeros(len(z), weights.shape[2], z[0].numel())
+    leading = z.new_zeros(len(z), weights.shape[2], z.shape[1])
+    on_device = torch.from_numpy(weights).to(z.device)
+    # A coefficient passes through zero now and then, so its neighbour vouches for it.
+    bound = np.abs(weights).max((0, 2))
+    bound = np.maximum(bound, np.roll(bound, -1, 1) * (np.arange(_MOST_TERMS) < _MOST_TERMS - 1))
+    unit = torch.linalg.vector_norm(z, 1, (1, 2)).clamp_min(1e-300)
+    growth, settled = np.zeros(len(z)), np.zeros(len(z), bool)
+    for done in range(0, _MOST_TERMS, _ROUND):
+        checkpoint()
+        for k in range(max(done, 1), done + _ROUND):
+            new, current, previous = (terms[(k - back) % _ROUND] for back in range(3))
+            resolvent.solve(factor, current, new)
+            new.mul_(4 if k > 1 else 2).sub_(torch.add(previous, current, alpha=2) if k > 1 else current)
+        now = on_device[..., done : done + _ROUND] * torch.from_numpy(~settled).to(z)[:, None, None]
+        sums.baddbmm_(now[0], terms.flatten(2).transpose(0, 1))
+        leading.baddbmm_(now[1], terms[..., 0].transpose(0, 1))
+        size = (terms[-2:].abs().sum((2, 3)).amax(0) / unit).cpu().numpy()
+        settled, growth = _judge(size, bound[:, done + _ROUND - 1 :], settled, growth, tolerance)
+        if (settled | (growth > 1)).all():
+            break
+    result = sums.view(*sums.shape[:2], *z.shape[1:])
+    result[..., 0] = leading
+    return result, done + _ROUND, np.where(settled, growth, np.inf)
+
+
+def _judge(
+    size: Floats, bound: Floats, settled: Mask, growth: Floats, tolerance: float
+) -> tuple[Mask, Floats]:
+    """Which members have converged, given their latest term's size and the weights from it on."""
+    size = np.nan_to_num(size, nan=1e100).clip(max=1e100)
+    growth = np.where(settled, growth, np.maximum(growth, size * ROUNDING / tolerance))
+    return settled | (3 * size * bound[:, 1:_ROUND].sum(1) + 1e-3 * size * bound[:, 0] < tolerance), growth
