@@ -36,7 +36,9 @@ class Exact:
         solution = ft.solve(self.model, self.experiment, method=method, **options)
         found = solution.marginal(*self.experiment.observe).cpu().numpy()
         fim = ft.fisher(self.model, self.experiment, method=method, **options).cpu().numpy()
-        return total_error(found, self.distributions()) / 1e-6, fim_error(fim, self.information()) / 1e-4
+        return total_error(found, self.distributions()) / 1e-6, fim_error(
+            fim, self.information()
+        ) / 1e-4
 
 
 def total_error(found, exact):
@@ -99,7 +101,9 @@ def _bursts(t, k_on, k_off, k_r, gamma):
     n, on = np.arange(60), np.diag([0, 1])
     decay, birth = np.diag(n[1:], 1) - np.diag(n), np.eye(60, k=-1) - np.eye(60)
     switch = np.array([[-k_on, k_off], [k_on, -k_off]])
-    matrix = np.kron(switch, np.eye(60)) + np.kron(on, k_r * birth) + np.kron(np.eye(2), gamma * decay)
+    matrix = (
+        np.kron(switch, np.eye(60)) + np.kron(on, k_r * birth) + np.kron(np.eye(2), gamma * decay)
+    )
     return expm(matrix * t)[:, 0].reshape(2, 60).sum(0)
 
 

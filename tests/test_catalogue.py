@@ -27,7 +27,9 @@ def test_errors_follow_the_tolerance(name, tolerance):
     assert max(CATALOGUE[name].errors(ft.FSP(tolerance))) < tolerance / 1e-6
 
 
-@pytest.mark.parametrize("name", [n for n, s in CATALOGUE.items() if len(s.experiment.observe) == 1])
+@pytest.mark.parametrize(
+    "name", [n for n, s in CATALOGUE.items() if len(s.experiment.observe) == 1]
+)
 def test_mean_and_standard_deviation(name):
     system = CATALOGUE[name]
     p, (observed,) = system.distributions(), system.experiment.observe

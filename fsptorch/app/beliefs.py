@@ -24,7 +24,7 @@ def _log_uniform(low: Tensor, high: Tensor) -> dist.Distribution:
 _LAWS: dict[str, Any] = {
     "lognormal": lognormal,
     "LogUniform": _log_uniform,
-    **{name: getattr(dist, name) for name in "Uniform Normal LogNormal Gamma Beta".split()},
+    **{name: getattr(dist, name) for name in ["Uniform", "Normal", "LogNormal", "Gamma", "Beta"]},
 }
 
 

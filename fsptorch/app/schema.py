@@ -66,7 +66,9 @@ class MethodSection(Section):
     """[method]: the arguments of `FSP`."""
 
     tolerance: float | None = None
-    integrator: Literal["Automatic", "Chebyshev", "ShiftInvert", "Uniformization", "Torchdiffeq"] = "Automatic"
+    integrator: Literal[
+        "Automatic", "Chebyshev", "ShiftInvert", "Uniformization", "Torchdiffeq"
+    ] = "Automatic"
     max_states: float | None = None
     max_work: float | None = None
 

@@ -109,4 +109,4 @@ def _method(section: MethodSection) -> FSP:
     choices = Automatic(), Chebyshev(), ShiftInvert(), Uniformization(), Torchdiffeq()
     integrators = {type(each).__name__: each for each in choices}
     settings = section.model_dump(exclude_none=True)
-    return FSP(**settings | {"integrator": integrators[section.integrator]})
+    return FSP(integrator=integrators[settings.pop("integrator")], **settings)

@@ -121,5 +121,6 @@ def _fold(fold: float) -> str:
         return "not positive"
     if fold > 1e6:
         return "unknown"
-    # Two significant digits of the excess over 1.
-    return f"×{fold:.{min(max(0, 1 - math.floor(math.log10(max(fold - 1, 1e-9)))), 6) + (2 <= fold < 11)}f}"
+    if fold >= 2:
+        return f"×{fold:.3g}" if fold < 100 else f"×{fold:,.0f}"
+    return f"×{fold:.{1 - math.floor(math.log10(max(fold - 1, 1e-6)))}f}"  # Two digits of excess.

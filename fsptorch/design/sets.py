@@ -74,7 +74,7 @@ def _exchange(objective: Objective, chosen: Ints) -> Ints:
 
 
 def _branch_and_bound(objective: Objective, sets: Ints, chosen: Ints) -> tuple[Ints, bool]:
-    """Score the sets with the highest upper bounds, and bound the rest again, until none is left."""
+    """Score the sets with the highest bounds, and bound the rest again, until none is left."""
     samples = len(objective.base)
     best, pivot = objective.scores(chosen[None])[0], chosen
     bounds = torch.full((len(sets),), torch.inf).to(best)
@@ -96,7 +96,7 @@ def _branch_and_bound(objective: Objective, sets: Ints, chosen: Ints) -> tuple[I
 
 @torch.inference_mode(False)
 def _upper_bounds(objective: Objective, pivot: Ints, sets: Ints) -> Tensor:
-    """The merit is concave in F, so its tangent at any set lies above it, and is a sum by design."""
+    """The merit is concave in F, so its tangent at a set lies above it, and is a sum by design."""
     with torch.enable_grad():
         at = objective.total(pivot[None]).requires_grad_()
         merit = objective.merit_of(at)

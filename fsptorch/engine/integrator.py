@@ -43,7 +43,9 @@ class Outlook:
         first = self.ahead[:, 0]
         with np.errstate(all="ignore"):
             part = first / np.ceil(first / pace)
-        return np.where(first <= pace, np.where(self.ahead <= pace[:, None], self.ahead, 0).max(1), part)
+        return np.where(
+            first <= pace, np.where(self.ahead <= pace[:, None], self.ahead, 0).max(1), part
+        )
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,9 @@ class March:
         begin = np.concatenate([[0], taken.sum(1).cumsum()])
         z = self.z if len(members) == len(self.z) else self.z[members]
         reach = self.reach[number, members]
-        request = Request(operator, matrix[members], z, offsets[taken], begin, reach, self.tolerance)
+        request = Request(
+            operator, matrix[members], z, offsets[taken], begin, reach, self.tolerance
+        )
         outcome = self.steppers[number].step(request)
         self.reach[number, members] = outcome.reach
         self.products[members] += outcome.products
@@ -95,7 +97,14 @@ class March:
         if self.failures.max() > _MOST_FAILURES:
             raise LimitError("the integration overflows. Look for a rate of extreme size.")
         return Attempt(
-            number, members, span, outcome.accurate, request.last, outcome.z, request.owner, stops[taken]
+            number,
+            members,
+            span,
+            outcome.accurate,
+            request.last,
+            outcome.z,
+            request.owner,
+            stops[taken],
         )
 
     def _choose(
@@ -105,7 +114,9 @@ class March:
         best, price, spans = np.zeros(len(live), np.int64), np.full(len(live), np.inf), []
         for number, stepper in enumerate(self.steppers):
             reach, calm = self.reach[number, live], self.calm[live]
-            offer = stepper.offer(Outlook(operator, matrix[live], ahead, reach, calm, self.tolerance), price)
+            offer = stepper.offer(
+                Outlook(operator, matrix[live], ahead, reach, calm, self.tolerance), price
+            )
             best[offer.price < price], price = number, np.minimum(price, offer.price)
             spans.append(offer.span)
         if np.isinf(price).any():

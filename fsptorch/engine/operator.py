@@ -109,7 +109,9 @@ class Operator:
         envelope, device = self.envelope, self.source.device
         order, place = (torch.from_numpy(a).to(device) for a in (envelope.order, envelope.place))
         source = place.int().index_select(0, self.source.index_select(0, order).flatten())
-        banded = replace(self, source=source.view_as(self.source), slot=self.slot.index_select(0, order))
+        banded = replace(
+            self, source=source.view_as(self.source), slot=self.slot.index_select(0, order)
+        )
         rows = np.arange(self.size)
         vars(banded)["envelope"] = replace(envelope, order=rows, place=rows)
         return banded

@@ -61,7 +61,9 @@ class ShiftInvert(UsesKernel, Stepper):
         return self._cost(operator, np.ones(len(rho), np.int64), tolerance)
 
     def _cost(self, operator: Operator, sharing: Ints, tolerance: float) -> Floats:
-        factorise, solve, size = kernels.resolvent(self.kernel, operator.table.device).costs(operator)
+        factorise, solve, size = kernels.resolvent(self.kernel, operator.table.device).costs(
+            operator
+        )
         possible = tolerance >= FINEST_CANCELLING and size * len(sharing) <= _LARGEST_FACTORS
         return factorise / np.sqrt(sharing) + (_USUAL_TERMS * solve if possible else np.inf)
 
@@ -69,7 +71,9 @@ class ShiftInvert(UsesKernel, Stepper):
         """Attempt the step."""
         offsets, owner, longest = request.offsets, request.owner, request.offsets[request.last]
         shortest = np.minimum.reduceat(np.where(offsets > 0, offsets, np.inf), request.begin[:-1])
-        ideal = np.where(longest > 0, np.minimum(shortest, longest) ** 0.4 * longest**0.6 / 24, 1e-200)
+        ideal = np.where(
+            longest > 0, np.minimum(shortest, longest) ** 0.4 * longest**0.6 / 24, 1e-200
+        )
         # Round values let members with one matrix share its factors.
         keys = request.matrix * 8192 + (2 * np.log2(ideal)).round().astype(np.int64) + 4096
         keys, factor = np.unique(keys, return_inverse=True)
@@ -82,7 +86,9 @@ class ShiftInvert(UsesKernel, Stepper):
         weights = np.zeros((2, len(z), column.max() + 1, _MOST_TERMS))
         weights[:, owner, column] = _weights(offsets / gamma[factor][owner])
         order, place = (torch.from_numpy(a).to(z.device) for a in (envelope.order, envelope.place))
-        sums, terms, growth = _sum(resolvent, factor, z.index_select(1, order), weights, request.tolerance)
+        sums, terms, growth = _sum(
+            resolvent, factor, z.index_select(1, order), weights, request.tolerance
+        )
 
         result = sums.flatten(0, 1)
         if len(result) > len(owner):
@@ -134,7 +140,9 @@ def _sum(
         for k in range(max(done, 1), done + _ROUND):
             new, current, previous = (terms[(k - back) % _ROUND] for back in range(3))
             resolvent.solve(factor, current, new)
-            new.mul_(4 if k > 1 else 2).sub_(torch.add(previous, current, alpha=2) if k > 1 else current)
+            new.mul_(4 if k > 1 else 2).sub_(
+                torch.add(previous, current, alpha=2) if k > 1 else current
+            )
         now = on_device[..., done : done + _ROUND] * torch.from_numpy(~settled).to(z)[:, None, None]
         sums.baddbmm_(now[0], terms.flatten(2).transpose(0, 1))
         leading.baddbmm_(now[1], terms[..., 0].transpose(0, 1))
@@ -153,4 +161,6 @@ def _judge(
     """Which members have converged, given their latest term's size and the weights from it on."""
     size = np.nan_to_num(size, nan=1e100).clip(max=1e100)
     growth = np.where(settled, growth, np.maximum(growth, size * ROUNDING / tolerance))
-    return settled | (3 * size * bound[:, 1:_ROUND].sum(1) + 1e-3 * size * bound[:, 0] < tolerance), growth
+    return settled | (
+        3 * size * bound[:, 1:_ROUND].sum(1) + 1e-3 * size * bound[:, 0] < tolerance
+    ), growth

@@ -14,9 +14,17 @@ import torch
 
 from fsptorch.engine import kernels
 from fsptorch.engine.cutoff import rounding, terms_needed
-from fsptorch.engine.integrator import FINEST_CANCELLING, ROUNDING, Offer, Outcome, Outlook, Request, Stepper
+from fsptorch.engine.integrator import (
+    FINEST_CANCELLING,
+    ROUNDING,
+    Offer,
+    Outcome,
+    Outlook,
+    Request,
+    Stepper,
+)
 from fsptorch.engine.kernels import UsesKernel
-from fsptorch.engine.kernels.recurrence import ROUND, Recurrence
+from fsptorch.engine.kernels.recurrence import ROUND, Kernel, Recurrence
 from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 from fsptorch.engine.weights import series_weights
 
@@ -116,7 +124,7 @@ def _recurrence(request: Request, chebyshev: Mask) -> tuple[Recurrence, Floats, 
 
 
 def _sum(
-    job: Recurrence, kernel: kernels.Kernel, weights: Floats, chebyshev: Mask, tolerance: float
+    job: Recurrence, kernel: Kernel, weights: Floats, chebyshev: Mask, tolerance: float
 ) -> tuple[Ints, Floats, Mask]:
     """Add terms until the rest is negligible; `weights` are those of each member's longest sum.
 

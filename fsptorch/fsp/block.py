@@ -19,9 +19,10 @@ from fsptorch.fsp.states import StateSet
 _FIRST_GROWTH = 6000  # States that may be added on a guess alone.
 _FORECAST_WORK = 1e8  # States × products after which a look ahead costs little.
 # As shares of the probability that a step may lose:
-_GUESS_MARGIN = 1e-2  # The least likely state to add.
+_FIRST_MARGIN = 1e-4  # The least likely state in the first guess.
+_GUESS_MARGIN = 1e-2  # The least likely state to add later.
 _KEEP_MARGIN = 1e-5  # The least likely state to keep.
-_NEARLY = 0.1  # A leak that calls for more states before the next step.
+_NEARLY = 0.4  # A leak that calls for more states before the next step.
 _SPARSE = 0.6  # The set is chosen afresh when less than this share of it is worth keeping.
 
 
@@ -97,7 +98,7 @@ class Block:
         limits.check_work(problem, march, self.operator, self.matrix, self.sample)
         if march.products.max() * self.operator.size > self._forecast_due:
             self._forecast_due *= 8
-            member = march.live[self.operator.exit_rate[self.matrix[march.live]].argmax()]
+            member = march.live[self.operator.spectrum[0][self.matrix[march.live]].argmin()]
             state = self.states[int(march.z[member, :, 0].argmax())]
             rates = partial(move_rates, problem.moves, self.conditions, self.matrix[member])
             left = march.end[member] - march.clock[member]
@@ -137,7 +138,7 @@ class Block:
         horizon, most = march.end.max(), max(_FIRST_GROWTH, len(self.states) // 2)
         p = self._occupancy(march.live) / self._allowance(horizon)
         guides = np.unique(self.matrix[march.live[[0, -1]]])
-        guesses = [self._predict(p / _GUESS_MARGIN, 0, guide, horizon, most) for guide in guides]
+        guesses = [self._predict(p / _FIRST_MARGIN, 0, guide, horizon, most) for guide in guides]
         self._move_to(distinct(np.concatenate([self.states[p > _KEEP_MARGIN], *guesses]))[0])
 
     def _widen(self, attempt: Attempt, leak: Floats, pressure: Floats, kept: Counts) -> None:

@@ -102,7 +102,9 @@ def _spread(
         chosen[i] = True
         for r in range(moves):
             resisted = position[i, r] > 0 and backward[i, r] > forward[i, r]
-            strain[r] = (math.sqrt(backward[i, r]) - math.sqrt(forward[i, r])) ** 2 if resisted else 0
+            strain[r] = (
+                (math.sqrt(backward[i, r]) - math.sqrt(forward[i, r])) ** 2 if resisted else 0
+            )
         for r in range(moves):
             j = target[i, r]
             edge[i] |= j == UNEXPLORED
@@ -118,5 +120,5 @@ def _spread(
                 reached = best[i] * 0.999 * 2 * forward[i, r] / (total + root)
                 if reached > best[j]:
                     best[j], origin[j] = reached, origin[i]
-                    heapq.heappush(queue, (-reached, np.int64(j)))
+                    heapq.heappush(queue, (-reached, int(np.int64(j))))
     return chosen, np.flatnonzero(edge)

@@ -59,7 +59,8 @@ def check_work(
         limit = f"{_MOST_EVENTS:.0e} for rate × time" if too_fast else "max_work"
         raise LimitError(
             f"reactions fire at up to {rate[worst]:.3g} per unit time, for a time of "
-            f"{left[worst]:.3g} on {operator.size:,} states, {problem.batch.describe(sample[worst])}. "
-            f"That passes the limit of {limit}. Check the rates and their units, shorten the "
-            "experiment, or replace the fastest reactions by their equilibrium."
+            f"{left[worst]:.3g} on {operator.size:,} states, "
+            f"{problem.batch.describe(sample[worst])}. That passes the limit of {limit}. "
+            "Check the rates and their units, shorten the experiment, or replace the fastest "
+            "reactions by their equilibrium."
         )

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from fsptorch.engine.integrator import Integrator
 from fsptorch.engine.automatic import Automatic
+from fsptorch.engine.integrator import Integrator
 from fsptorch.errors import InputError
 from fsptorch.model.values import as_number, as_whole
 

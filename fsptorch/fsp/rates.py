@@ -108,7 +108,9 @@ def build_operator(space: StateSet, conditions: Conditions) -> tuple[Operator, l
     return Operator(source, slot, table, -diagonal[..., 0].amin(1).cpu().numpy()), faults
 
 
-def move_rates(moves: Moves, conditions: Conditions, matrix: int, states: Counts | Floats) -> Floats:
+def move_rates(
+    moves: Moves, conditions: Conditions, matrix: int, states: Counts | Floats
+) -> Floats:
     """One matrix's rates as (state, move), with invalid ones as zero."""
     model = moves.model
     settings = conditions.batch.values[conditions.sample[matrix]].cpu()
@@ -167,5 +169,5 @@ def _without_nan_gradient(value: Tensor) -> Tensor:
     if not value.requires_grad:
         return value
     read = value.view_as(value)
-    read.register_hook(lambda gradient: gradient.where(~gradient.isnan(), 0))  # type: ignore[no-untyped-call]
+    read.register_hook(lambda gradient: gradient.where(~gradient.isnan(), 0))
     return read

@@ -43,7 +43,7 @@ class Solution:
         return " and ".join(name for name, _ in self.effort.steps.most_common())
 
     def marginal(self, *species: str) -> Tensor:
-        """The joint distribution of some species, (*batch, time, count, ...), with counts from 0."""
+        """The joint distribution of some species, (*batch, time, count, ...), counting from 0."""
         counts = self._counts(species)
         sizes, leading = (counts.amax(0) + 1).tolist(), self.probability.shape[:-1]
         if np.prod([*leading, *sizes], dtype=float) > _LARGEST_ARRAY:
@@ -85,7 +85,8 @@ class Solution:
             f"Solution of {', '.join(self.species)} at {len(self.times)} time(s)"
             f"{f', batch {batch}' if batch else ''}\n"
             f"  {len(self.states):,} states, lost mass at most {self.lost_mass.max():.1e}\n"
-            f"  {self.integrator}: {self.effort.steps.total():,} steps, {self.effort.products:,} products"
+            f"  {self.integrator}: {self.effort.steps.total():,} steps, "
+            f"{self.effort.products:,} products"
         )
 
 

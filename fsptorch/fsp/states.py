@@ -51,7 +51,7 @@ class Moves:
         """The different starting states, and their probabilities."""
         states, probability = self.model.initial.states(self.model.species)
         states, row = distinct(states * self.followed)
-        return states, np.bincount(row, probability)
+        return states, np.bincount(row, probability).astype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -106,4 +106,4 @@ def _cases(moves: Moves, states: Counts) -> Iterator[Cases]:
     known = {key: distinct(states[:, key]) for key in set(map(tuple, moves.species))}
     for change, species in zip(moves.changes, moves.species, strict=True):
         counts, of_state = known[tuple(species)]
-        yield Cases(counts, of_state, (counts + change[species] < 0).any(1))
+        yield Cases(counts, of_state, (counts + change[species]).min(1, initial=0) < 0)

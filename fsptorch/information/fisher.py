@@ -72,7 +72,7 @@ def unit_free_information(
     result = batch.values.new_zeros(len(batch), len(experiments), len(free), len(free))
     sweep = Sweep(experiments, lambda task: OutcomeReader(task, experiments, result), **listeners)
     observed = list({text for experiment in experiments for text in experiment.observe})
-    moves = Moves(model, readout(observed, model.species).any(0))
+    moves = Moves(model, readout(observed, model.species).sum(0) > 0)
     sweep.run(Problem(moves, batch, free, method, 1e-2 * method.tolerance))
     return result
 

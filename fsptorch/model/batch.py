@@ -46,7 +46,10 @@ class Batch:
             raise InputError(f"theta holds no sample: its shape is {shape}.")
         devices = [t.device for t in given.values() if t.device.type != "cpu"]
         values = torch.empty(
-            *shape, len(model.parameters), dtype=torch.float64, device=(devices or ["cpu"])[0]
+            *shape,
+            len(model.parameters),
+            dtype=torch.float64,
+            device=devices[0] if devices else "cpu",
         )
         for column, (name, default) in enumerate(model.parameters.items()):
             values[..., column] = given.get(name, default)

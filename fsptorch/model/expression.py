@@ -27,7 +27,19 @@ _OF_ONE: dict[str, Callable[[Tensor], Tensor]] = {
     "ln": torch.log,
     **{
         name: getattr(torch, name)
-        for name in "exp log log2 log10 sqrt abs floor ceil sin cos tanh".split()
+        for name in [
+            "exp",
+            "log",
+            "log2",
+            "log10",
+            "sqrt",
+            "abs",
+            "floor",
+            "ceil",
+            "sin",
+            "cos",
+            "tanh",
+        ]
     },
 }
 _OF_MANY = {"min": torch.minimum, "max": torch.maximum}

@@ -117,7 +117,7 @@ class Prior:
             if not self.names:
                 return torch.empty(count, 0, dtype=torch.float64)
             torch.default_generator.manual_seed(seed)
-            sobol = torch.quasirandom.SobolEngine(len(self.names), scramble=True, seed=seed)  # type: ignore[no-untyped-call]
+            sobol = torch.quasirandom.SobolEngine(len(self.names), scramble=True, seed=seed)
             # Its points have 30 bits, and may be 0.
             points = sobol.draw(count, dtype=torch.float64) + 2.0**-31
             points = points[:, np.argsort(np.argsort(self.names))]

@@ -110,4 +110,4 @@ def as_experiments(given: Any, model: Model) -> list[Experiment]:
 def _constant(name: str, level: Any) -> Steps:
     if isinstance(level, Mapping):
         raise InputError(f'input "{name}": write ft.Steps({level!r:.80}).')
-    return Steps({0: as_number(level, f'input "{name}"')})
+    return Steps({0.0: as_number(level, f'input "{name}"')})

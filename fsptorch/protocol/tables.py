@@ -99,7 +99,7 @@ class Table:
                 return mark
         for line, cell in marked:
             if _EITHER_WAY.fullmatch(cell) and (
-                "," in cell or self.separator == ";" and len(self.header) > 1
+                "," in cell or (self.separator == ";" and len(self.header) > 1)
             ):
                 raise InputError(
                     f'line {line}: "{cell}" could have decimals or thousands. '

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -89,6 +89,8 @@ def _generators(job: Job, box: tuple[int, ...], level: float) -> list[sp.csr_arr
 def _system(job: Job, box: tuple[int, ...], level: float) -> sp.csr_array:
     """The block matrix that moves p and its sensitivities together."""
     a, *derivatives = _generators(job, box, level)
+    if not derivatives:
+        return a
     blocks = [
         [a if j == i else None for j in range(len(job.theta) + 1)]
         for i in range(len(job.theta) + 1)
@@ -153,19 +155,32 @@ def fims(job: Job, setting: Setting, deadline: float = np.inf) -> np.ndarray:
     return np.array([sum(each[stop] for stop in design) for design in job.designs])
 
 
-def calibrate(job: Job, roomy: tuple[int, ...]) -> tuple[Setting, np.ndarray]:
-    """The fastest setting that keeps the promise, and the converged answer on a roomy box."""
-    truth = fims(job, Setting(roomy))
-    p = np.array([np.abs(z[0]) for z in snapshots(job, Setting(roomy, "RK23", 1e-6)).values()])
+def _boxes(job: Job, roomy: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """The boxes that leave out counts less likely than 1e-5, 1e-6, ... 1e-15."""
+    fixed = replace(job, theta=job.theta[:0], rates=lambda x, _, u: job.rates(x, job.theta, u))
+    p = np.array([np.abs(z[0]) for z in snapshots(fixed, Setting(roomy, "RK23", 1e-9)).values()])
     others = [tuple(1 + b for b in range(len(roomy)) if b != a) for a in range(len(roomy))]
     marginals = [p.sum(axes).max(0) for axes in others]
-    for tail in 10.0 ** -np.arange(4, 16):
-        box = tuple(int(np.flatnonzero(marginal > tail)[-1]) + 1 for marginal in marginals)
+    return [
+        tuple(int(np.flatnonzero(marginal > 10.0**-digits)[-1]) + 1 for marginal in marginals)
+        for digits in range(5, 16)
+    ]
+
+
+def converged(job: Job, roomy: tuple[int, ...]) -> np.ndarray:
+    """The answer, far more accurate than the promise."""
+    return fims(job, Setting(_boxes(job, roomy)[-2]))
+
+
+def calibrate(job: Job, roomy: tuple[int, ...]) -> tuple[Setting, np.ndarray]:
+    """The fastest setting that keeps the promise, and the converged answer."""
+    truth = converged(job, roomy)
+    for box in _boxes(job, roomy):
         if error(fims(job, Setting(box, "RK23", 1e-7)), truth) < PROMISE * 0.9:
             break
     best, seconds = Setting(box), np.inf
     for method in "RK23", "RK45", "BDF", "expm_multiply":
-        for tolerance in 10.0 ** -np.arange(2, 10):
+        for tolerance in 10.0 ** -np.arange(3, 10):
             setting, began = Setting(box, method, tolerance), time.perf_counter()
             try:
                 accurate = error(fims(job, setting, began + seconds), truth) < PROMISE

@@ -59,46 +59,41 @@ def toggle_study() -> Study:
     return Study.read(TOGGLE_STUDY)
 
 
-def _feedback() -> ft.Model:
+def _cascade() -> ft.Model:
+    reactions = [" -> A; k_a", "A -> ; g * A", " -> B; k_b * A^2 / (K^2 + A^2)", "B -> ; d * B"]
+    return ft.Model(reactions, {"k_a": 40.0, "g": 1.0, "k_b": 50.0, "K": 35.0, "d": 0.4})
+
+
+def _cascade_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
+    (a, b), (k_a, g, k_b, half, d) = counts, theta
+    return [k_a, g * a, k_b * a**2 / (half**2 + a**2), d * b]
+
+
+def _dimers() -> ft.Model:
     reactions = [
-        " -> M; k / (1 + (P / K)^2)",
+        " -> M; k / (1 + D / K)",
         "M -> ; g * M",
         "M -> M + P; c * M",
         "P -> ; d * P",
+        "2 P -> D; a * P * (P - 1) / 2",
+        "D -> ; d * D",
     ]
-    return ft.Model(reactions, {"k": 6.0, "K": 70.0, "g": 0.6, "c": 3.0, "d": 0.15})
+    return ft.Model(reactions, {"k": 2.5, "K": 5.0, "g": 0.8, "c": 1.5, "d": 0.2, "a": 0.05})
 
 
-def _feedback_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
-    (m, p), (k, half, g, c, d) = counts, theta
-    return [k / (1 + (p / half) ** 2), g * m, c * m, d * p]
-
-
-def _titration() -> ft.Model:
-    reactions = [
-        " -> M; k_m",
-        " -> S; k_s",
-        "M + S -> C; a * M * S",
-        "M -> ; g * M",
-        "S -> ; g * S",
-        "C -> ; d * C",
-    ]
-    return ft.Model(reactions, {"k_m": 4.0, "k_s": 3.0, "a": 0.15, "g": 0.3, "d": 0.4})
-
-
-def _titration_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
-    (m, s, c), (k_m, k_s, a, g, d) = counts, theta
-    return [k_m, k_s, a * m * s, g * m, g * s, d * c]
+def _dimers_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
+    (m, p, dimer), (k, half, g, c, d, a) = counts, theta
+    return [k / (1 + dimer / half), g * m, c * m, d * p, a * p * (p - 1) / 2, d * dimer]
 
 
 # Two and three varying species. The solver's settings were chosen without them.
 UNTUNED = {
-    "feedback": (
-        System(_feedback, _feedback_rates, (42, 380)),
-        ft.Experiment([3, 10, 30], 1, ["M", "P"]),
+    "cascade": (
+        System(_cascade, _cascade_rates, (130, 190)),
+        ft.Experiment([2, 5, 15], 1, ["A", "B"]),
     ),
-    "titration": (
-        System(_titration, _titration_rates, (46, 36, 32)),
-        ft.Experiment([2, 6, 20], 1, ["M", "C"]),
+    "dimers": (
+        System(_dimers, _dimers_rates, (26, 60, 40)),
+        ft.Experiment([3, 10, 30], 1, ["M", "P", "D"]),
     ),
 }

@@ -64,11 +64,10 @@ def one_fim(
         job = system.job(theta, [experiment])
         own, fim = timed(partial(ours, theta))
         seconds.append((own, timed(partial(baselines.fims, job, setting))[0]))
-    truth = baselines.fims(job, baselines.Setting(system.roomy)) * experiment.cells[0]
+    truth = baselines.converged(job, system.roomy) * experiment.cells[0]
     dopri5, _ = timed(partial(baselines.fims, job, replace(setting, method="dopri5")))
     own, scipy = (median(side) for side in zip(*seconds, strict=True))
-    states = ft.solve(model, experiment, method=ft.FSP(1e-4)).effort.states
-    detail = f"{own * 1e3:.0f} ms on {states:,} states; SciPy {scipy:.2f} s ({setting}); dopri5 {dopri5:.1f} s"
+    detail = f"{own * 1e3:.0f} ms; SciPy {scipy:.2f} s ({setting}); dopri5 {dopri5:.1f} s"
     ratio = median(other / own for own, other in seconds)
     return speed_up(name, ratio, target, baselines.error(fim[None].numpy(), truth), detail)
 

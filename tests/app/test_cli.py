@@ -44,7 +44,9 @@ def run(tmp_path, monkeypatch, capsys):
 
     def design(text, *options):
         (tmp_path / "study.toml").write_text(text, "utf-8")
-        monkeypatch.setattr(sys, "argv", ["fsptorch", "design", "study.toml", "--out", "out", *options])
+        monkeypatch.setattr(
+            sys, "argv", ["fsptorch", "design", "study.toml", "--out", "out", *options]
+        )
         with pytest.raises(SystemExit) as stop:
             cli.main()
         return stop.value.code, capsys.readouterr().out
@@ -69,7 +71,11 @@ def test_a_study_gives_what_python_gives(run, tmp_path):
     assert code == 0
     assert f"run {ranking.choose(2)}" in printed
     assert "cell sampling error, if the model is right" in printed
-    assert (saved["format"], saved["seed"], saved["study"]["model"]["parameters"]) == (1, 3, {"k": 10, "g": 1})
+    assert (saved["format"], saved["seed"], saved["study"]["model"]["parameters"]) == (
+        1,
+        3,
+        {"k": 10, "g": 1},
+    )
     assert saved["versions"]["fsptorch"] == ft.__version__
     np.testing.assert_allclose([d["score"] for d in saved["designs"]], ranking.scores)
     assert saved["top"][0]["settings"] == list(ranking.best.settings)
@@ -104,7 +110,9 @@ def test_tables_and_earlier_experiments(tmp_path):
     model = birth_death(initial=ft.StateTable({"RNA": [0, 4]}, [0.25, 0.75]))
     both = ft.Experiment([1, 2, 5], [1, 1, 30], ["RNA"])
     exact = 1 / ft.fisher(model, both, {"k": [8, 12], "g": [1, 2]}).inverse()[:, 1, 1]
-    assert Study.read(tmp_path / "study.toml").rank().best.score == pytest.approx(float(exact.mean()), rel=1e-4)
+    assert Study.read(tmp_path / "study.toml").rank().best.score == pytest.approx(
+        float(exact.mean()), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -127,7 +135,11 @@ def test_tables_and_earlier_experiments(tmp_path):
         ("fold = 3", "fould = 3", 'prior.k: unknown key "fould"'),
         ("high = 2", "high = 0.1", "prior.g: .* low below high"),
         ("k = {", "kk = {", 'prior: unknown parameter "kk"'),
-        ("inputs = { u = 1 }", 'inputs = { u = 1 }\ninitial = "no.csv"', "no.csv: the file cannot be read"),
+        (
+            "inputs = { u = 1 }",
+            'inputs = { u = 1 }\ninitial = "no.csv"',
+            "no.csv: the file cannot be read",
+        ),
         ("choose = 2", 'criterion = "Ds"', "interest"),
     ],
 )

@@ -29,12 +29,17 @@ def test_every_sampling_period(bursting, reference):
 
 def test_table_2_and_all_672_designs(reference):
     study, start = toggle_study(), table(reference / "toggle_initial_distribution.csv")
-    initial = ft.StateTable({"x": start["x_LacI"], "y": start["y_cI"]}, start["p"] / start["p"].sum())
+    initial = ft.StateTable(
+        {"x": start["x_LacI"], "y": start["y_cI"]}, start["p"] / start["p"].sum()
+    )
     samples = table(reference / "toggle_parameter_samples.csv")
     prior = {name: samples[name] for name in study.model.parameters}
     ranking = ft.rank(study.model.replace(initial=initial), study.designs, prior, criterion=ft.E())
 
-    designs, exact = [tuple(s.values()) for s in study.designs.settings], table(reference / "toggle_design_grid.csv")
+    designs, exact = (
+        [tuple(s.values()) for s in study.designs.settings],
+        table(reference / "toggle_design_grid.csv"),
+    )
     assert designs == exact[["beta_h", "dt_h", "uv"]].tolist()
     np.testing.assert_allclose(ranking.scores, exact["mean_E"], rtol=2e-3)
     for choice, chosen, score in [

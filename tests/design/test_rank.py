@@ -89,7 +89,9 @@ def test_greedy_sets_add_the_best_each_time(ranking):
 
 def test_a_set_too_large_to_prove_cannot_be_improved_by_a_swap(ranking):
     choice = ranking.by(ft.E()).choose(20)
-    swaps = [(*choice.indices[:i], d, *choice.indices[i + 1 :]) for i in range(20) for d in range(9)]
+    swaps = [
+        (*choice.indices[:i], d, *choice.indices[i + 1 :]) for i in range(20) for d in range(9)
+    ]
     assert not choice.proven
     assert choice.score == pytest.approx(brute_force(ranking.by(ft.E()), swaps)[1], rel=1e-9)
 
@@ -114,7 +116,9 @@ def test_a_sample_past_a_limit_is_reported_and_the_rest_are_as_if_alone():
     found = ft.rank(birth_death(), GRID, {"k": np.insert(k, 4, 1e4)}, method=ft.FSP(max_states=300))
     assert list(found.failed) == [4]
     assert "limit of 300 states" in found.failed[4]
-    torch.testing.assert_close(found.merits, ft.rank(birth_death(), GRID, {"k": k}).merits, atol=2e-4, rtol=0)
+    torch.testing.assert_close(
+        found.merits, ft.rank(birth_death(), GRID, {"k": k}).merits, atol=2e-4, rtol=0
+    )
     with pytest.raises(ft.LimitError, match="more than 10%"):
         ft.rank(birth_death(), GRID, {"k": [1, 1e4]}, method=ft.FSP(max_states=300))
 
@@ -128,7 +132,10 @@ def test_a_sample_past_a_limit_is_reported_and_the_rest_are_as_if_alone():
         (lambda: ft.rank(birth_death(), GRID, criterion=ft.Ds("k"), free=["g"]), "interest"),
         (lambda: ft.rank(birth_death(), GRID, earlier=np.eye(3)), "2 × 2"),
         (lambda: ft.rank(birth_death(), GRID, earlier=-np.eye(2)), "negative eigenvalue"),
-        (lambda: ft.rank(telegraph(), ft.Experiment([1], 1, ["G_on"]), free=["k_r"]), "no design can"),
+        (
+            lambda: ft.rank(telegraph(), ft.Experiment([1], 1, ["G_on"]), free=["k_r"]),
+            "no design can",
+        ),
         (lambda: ft.Grid(print, a=range(1000), b=range(1000)), "limit of 200,000"),
     ],
 )

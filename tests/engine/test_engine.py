@@ -35,7 +35,17 @@ def coupled(jets):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("integrator", [ft.Chebyshev(), ft.ShiftInvert(), ft.ShiftInvert("torch"), ft.Uniformization(), ft.Torchdiffeq()], ids=repr)
+@pytest.mark.parametrize(
+    "integrator",
+    [
+        ft.Chebyshev(),
+        ft.ShiftInvert(),
+        ft.ShiftInvert("torch"),
+        ft.Uniformization(),
+        ft.Torchdiffeq(),
+    ],
+    ids=repr,
+)
 def test_a_matrix_that_is_no_generator(integrator, transposed):
     operator, dense = signed(12, 3)
     if transposed:
@@ -59,7 +69,13 @@ def test_kernel_follows_the_recurrence(name, columns):
     terms = random.normal(size=(3, 2, 37, width))
     zeros = [torch.zeros(shape, dtype=torch.float64) for shape in [(6, 37, width), (3, 13)]]
     job = Recurrence(
-        operator, matrix, torch.tensor(abc), begin, torch.tensor(weights), torch.tensor(terms), *zeros
+        operator,
+        matrix,
+        torch.tensor(abc),
+        begin,
+        torch.tensor(weights),
+        torch.tensor(terms),
+        *zeros,
     )
     kernel = kernels.recurrence(name, torch.device("cpu"))
     kernel(job, np.array([0, 0, 0]), np.array([6, 0, 0]))
@@ -82,13 +98,19 @@ def test_kernel_follows_the_recurrence(name, columns):
 def test_series_weights_are_right_in_relative_terms(rho):
     k = np.arange(701)
     chebyshev, uniform = series_weights(np.array([rho, rho]), np.array([True, False]), 700)
-    np.testing.assert_allclose(chebyshev, 2 * (k + 1) / rho * ive(k + 1, rho), rtol=1e-9, atol=1e-250)
+    np.testing.assert_allclose(
+        chebyshev, 2 * (k + 1) / rho * ive(k + 1, rho), rtol=1e-9, atol=1e-250
+    )
     np.testing.assert_allclose(uniform, poisson.pmf(k, rho), rtol=1e-9, atol=1e-250)
 
 
 def test_threads_keep_order_pass_on_errors_and_leave_torch_as_it_was(threads):
     threads(2)
-    assert parallel_map(lambda n: (n, torch.get_num_threads()), [3, 1, 2]) == [(3, 1), (1, 1), (2, 1)]
+    assert parallel_map(lambda n: (n, torch.get_num_threads()), [3, 1, 2]) == [
+        (3, 1),
+        (1, 1),
+        (2, 1),
+    ]
     with pytest.raises(ZeroDivisionError):
         parallel_map(lambda n: 1 / n, [1, 0, 2])
     assert torch.get_num_threads() == 2

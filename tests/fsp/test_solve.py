@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from scipy import stats
 from scipy.linalg import expm
 
 import fsptorch as ft
+from fsptorch.engine.march import March
 from tests.catalogue import birth_death, telegraph, total_error
 
 LATE = ft.Experiment([40])
@@ -15,7 +18,9 @@ def test_leading_axes_broadcast(k, g):
     random = np.random.default_rng(0)
     theta = {"k": random.uniform(1, 30, k), "g": torch.tensor(random.uniform(1, 2, g))}
     solution = ft.solve(birth_death(), ft.Experiment([40, 30]), theta)
-    mean = np.broadcast_to((theta["k"] / theta["g"].numpy())[..., None], (*np.broadcast_shapes(k, g), 2))
+    mean = np.broadcast_to(
+        (theta["k"] / theta["g"].numpy())[..., None], (*np.broadcast_shapes(k, g), 2)
+    )
     assert solution.lost_mass.shape == solution.marginal("RNA").shape[:-1] == mean.shape
     assert solution.mean("RNA").dtype == torch.float64
     np.testing.assert_allclose(solution.mean("RNA"), mean, rtol=1e-5)
@@ -54,7 +59,7 @@ def test_a_literal_rate_counts():
 
 def test_names_that_libraries_use_are_ordinary():
     names = ["gamma", "beta", "lambda", "E", "I", "S", "N", "RNA", "RNA_nuc", "exp", "in", "λ"]
-    reactions = [f"{a} -> {b}; pi * {a}" for a, b in zip(names, names[1:], strict=False)]
+    reactions = [f"{a} -> {b}; pi * {a}" for a, b in pairwise(names)]
     solution = ft.solve(ft.Model(reactions, {"pi": 2}, initial={"gamma": 1}), ft.Experiment([2]))
     found = [float(solution.mean(name)) for name in names[:-1]]
     np.testing.assert_allclose(found, stats.poisson.pmf(np.arange(11), 4), rtol=1e-5)
@@ -78,7 +83,11 @@ def test_a_changed_tensor_gives_the_new_answer():
     ("reactions", "theta", "message"),
     [
         (["X -> ; k"], {}, r'reaction 1, "X -> ; k".* make X negative, at X = 0'),
-        ([" -> X; k * (1 - X / 2.5)"], {"k": [1, 2]}, r"negative \(-0.2\) at X = 3, in batch member \[0\]"),
+        (
+            [" -> X; k * (1 - X / 2.5)"],
+            {"k": [1, 2]},
+            r"negative \(-0.2\) at X = 3, in batch member \[0\]",
+        ),
         ([" -> X; k / (X - 2)^2"], {}, "inf at X = 2"),
         ([" -> X; k"], {"k": [1, np.nan]}, r"reaction 1.* nan at X = 1, in batch member \[1\]"),
     ],
@@ -110,8 +119,6 @@ def test_a_state_set_past_the_limit_is_refused():
     ],
 )
 def test_a_hopeless_model_is_refused_before_much_work(reactions, monkeypatch):
-    from fsptorch.engine.march import March
-
     work, attempt = [], March.attempt
 
     def counted(march, operator, matrix):

@@ -34,7 +34,11 @@ def test_a_singular_matrix_is_worthless_but_for_what_it_does_tell():
     f = np.array([[1.0, -1, 0], [-1, 1, 0], [0, 0, 4]])
     assert [float(c(f, FREE)) for c in (ft.D(), ft.E(), ft.A(), ft.Ds("a"))] == [0, 0, -np.inf, 0]
     assert float(ft.Ds("c")(f, FREE)) == pytest.approx(4)
-    assert covariance(torch.from_numpy(f)).diagonal().tolist() == [np.inf, np.inf, pytest.approx(0.25)]
+    assert covariance(torch.from_numpy(f)).diagonal().tolist() == [
+        np.inf,
+        np.inf,
+        pytest.approx(0.25),
+    ]
 
 
 @pytest.mark.parametrize("criterion", [ft.D(), ft.A(), ft.E(), ft.Ds("b")], ids=repr)

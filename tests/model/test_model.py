@@ -30,8 +30,22 @@ def test_expression_values(text, value):
 
 @pytest.mark.parametrize(
     "text",
-    ["__import__('os').getcwd()", "x.real", "x[0]", "open(x)", "x if x else 1", "(x, x)", "x(*x)", "2 x",
-     "(" * 500 + "x" + ")" * 500, "+".join("x" * 3000), "", "x // 2", "exp()", "min(x)"],
+    [
+        "__import__('os').getcwd()",
+        "x.real",
+        "x[0]",
+        "open(x)",
+        "x if x else 1",
+        "(x, x)",
+        "x(*x)",
+        "2 x",
+        "(" * 500 + "x" + ")" * 500,
+        "+".join("x" * 3000),
+        "",
+        "x // 2",
+        "exp()",
+        "min(x)",
+    ],
     ids=lambda text: text[:30],
 )
 def test_only_arithmetic_is_read(text):
@@ -42,7 +56,10 @@ def test_only_arithmetic_is_read(text):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"reactions": [" -> RNA; k", "RNA -> ; gg * RNA"]}, 'reaction 2, .* "gg". Did you mean "g"'),
+        (
+            {"reactions": [" -> RNA; k", "RNA -> ; gg * RNA"]},
+            'reaction 2, .* "gg". Did you mean "g"',
+        ),
         ({"reactions": ["RNA; k"]}, 'expected one "->"'),
         ({"reactions": [" -> RNA"]}, "propensity"),
         ({"reactions": ["A <-> B; k"]}, "two reactions"),
@@ -63,7 +80,8 @@ def test_a_bad_model_is_named(changes, message):
 
 
 @pytest.mark.parametrize(
-    ("probability", "message"), [([1, 1], "add up to 2"), ([1.5, -0.5], "negative"), ([1], "2 counts")]
+    ("probability", "message"),
+    [([1, 1], "add up to 2"), ([1.5, -0.5], "negative"), ([1], "2 counts")],
 )
 def test_a_start_that_is_no_distribution(probability, message):
     with pytest.raises(ft.InputError, match=message):

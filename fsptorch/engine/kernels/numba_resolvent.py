@@ -91,7 +91,7 @@ def _factorise(
 
 @numba.njit(inline="always")
 def _dot(stream: Floats, at: int, y: Floats, row: int, count: int, step: int, like: Any) -> Any:
-    """Σ_k stream[at + k] y[row + k · step]. Four running sums take turns, so that none waits for itself."""
+    """Σ_k stream[at + k] y[row + k · step]. Four sums take turns, so that none waits."""
     a = b = c = d = splat(0.0, like)
     for k in range(count):
         entry = splat(stream[np.uint64(at + k)], like)

@@ -50,7 +50,9 @@ class Body(Resolvent):
         coupling = self.operator.take(self.matrix[factor]) @ p
         coupling[..., 0] = 0
         right = z + z.new_tensor(self.gamma[factor])[:, None, None] * coupling
-        y = list(torch.nn.functional.pad(right, (0, 0, 0, count * size - z.shape[1])).split(size, 1))
+        y = list(
+            torch.nn.functional.pad(right, (0, 0, 0, count * size - z.shape[1])).split(size, 1)
+        )
         index = torch.as_tensor(factor, device=z.device)
         for i, (lower, inverse, _) in enumerate(self._blocks):
             y[i] = inverse[index] @ y[i] + (lower[index] @ y[i - 1] if i else 0)

@@ -1,0 +1,31 @@
+from .design.choice import Choice as Choice
+from .design.rank import rank as rank
+from .design.ranking import Ranking as Ranking
+from .design.space import Grid as Grid
+from .engine.automatic import Automatic as Automatic
+from .engine.rational import ShiftInvert as ShiftInvert
+from .engine.runge_kutta import Torchdiffeq as Torchdiffeq
+from .engine.series import Chebyshev as Chebyshev
+from .engine.series import Uniformization as Uniformization
+from .errors import Error as Error
+from .errors import InputError as InputError
+from .errors import LimitError as LimitError
+from .errors import ModelError as ModelError
+from .fsp.export import Generator as Generator
+from .fsp.export import generator as generator
+from .fsp.method import FSP as FSP
+from .fsp.solution import Solution as Solution
+from .fsp.solve import solve as solve
+from .information.criteria import A as A
+from .information.criteria import D as D
+from .information.criteria import Ds as Ds
+from .information.criteria import E as E
+from .information.fisher import fisher as fisher
+from .model.network import Model as Model
+from .model.prior import Prior as Prior
+from .model.prior import lognormal as lognormal
+from .model.start import StateTable as StateTable
+from .protocol.experiment import Experiment as Experiment
+from .protocol.signals import Steps as Steps
+
+__version__: str
