@@ -10,6 +10,7 @@ from .engine.series import Uniformization as Uniformization
 from .errors import Error as Error
 from .errors import InputError as InputError
 from .errors import LimitError as LimitError
+from .errors import LostProcessError as LostProcessError
 from .errors import ModelError as ModelError
 from .fsp.export import Generator as Generator
 from .fsp.export import generator as generator

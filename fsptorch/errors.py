@@ -21,6 +21,10 @@ class LimitError(Error):
     """The promised accuracy cannot be reached within the stated limits."""
 
 
+class LostProcessError(Error):
+    """One of the processes that shared the work stopped."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """Describe an unknown name, with the nearest known one or else the choices."""
     choices = list(known)

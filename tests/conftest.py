@@ -5,6 +5,9 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
+CARD = "cuda" if torch.cuda.is_available() else "cpu"
+if CARD == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported.
 
 
 @pytest.fixture

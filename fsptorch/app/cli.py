@@ -43,17 +43,28 @@ def design(
         int | None, typer.Option(help="The number of prior samples, in place of the study's.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Their seed, in place of the study's.")] = None,
+    device: Annotated[
+        str, typer.Option(help='"cpu", "cuda" or "cuda:N". By default a GPU if there is one.')
+    ] = "auto",
 ) -> None:
     """Find the experiments that would tell most about the model's parameters."""
     from fsptorch.app import output
+    from fsptorch.app.launch import launch
     from fsptorch.app.result import Result
     from fsptorch.app.study import Study
     from fsptorch.app.summary import summarise
 
-    output.check(out)
-    with located(str(study)):
-        parsed = Study.read(study, seed, samples)
-        result = Result.of(parsed, parsed.rank(progress=True))
+    with launch(device) as place:
+        with located(str(study)):
+            parsed = Study.read(study, seed, samples)
+        if place.leads:
+            output.check(out)
+            print(f"Solving on {place}.", file=sys.stderr)
+        with located(str(study)):
+            ranking = parsed.rank(device=place.device, group=place.group, progress=True)
+        if not place.leads:
+            return
+    result = Result.of(parsed, ranking)
     from fsptorch.app.report import render
 
     try:

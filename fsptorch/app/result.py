@@ -57,6 +57,7 @@ class Result:
                 "python": platform.python_version(),
                 **{name: version(name) for name in _LIBRARIES},
             },
+            "device": ranking.scores.device.type,
             "seed": self.study.file.seed,
             "study": self.study.file.model_dump(exclude_none=True),
             "free": ranking.free,

@@ -71,6 +71,7 @@ class MethodSection(Section):
     ] = "Automatic"
     max_states: float | None = None
     max_work: float | None = None
+    memory: float | None = None
 
 
 class RangeSection(Section):

@@ -62,7 +62,8 @@ class Objective:
             return self.merit_of(self.total(part))
 
         parts = min(len(sets), 1 + sets.size * self.base.numel() // CHUNK)
-        return torch.cat(parallel_map(part_of, np.array_split(sets, parts)), 1)
+        workers = parts if self.base.device.type == "cpu" else 1
+        return torch.cat(parallel_map(part_of, np.array_split(sets, parts), workers), 1)
 
     def scores(self, sets: Ints) -> Tensor:
         """(set,)."""

@@ -1,6 +1,7 @@
 """Score a space of designs over a prior."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from fsptorch.design.choice import Knowledge
 from fsptorch.design.objective import Objective
 from fsptorch.design.ranking import Ranking, as_criterion
 from fsptorch.design.space import as_space
+from fsptorch.engine.devices import Device, as_device
 from fsptorch.errors import InputError, LimitError, located, unknown
+from fsptorch.fsp.crew import Crew, Ranks
 from fsptorch.fsp.method import FSP, as_method
 from fsptorch.information.criteria import Criterion, D
 from fsptorch.information.fisher import as_free, check_positive, unit_free_information
@@ -39,6 +42,8 @@ def rank(
     samples: int | None = None,
     seed: int = 0,
     method: FSP | None = None,
+    device: Device = None,
+    group: Any = None,
     progress: bool = False,
 ) -> Ranking:
     """Find which experiments would tell most about the parameters.
@@ -55,6 +60,9 @@ def rank(
         samples: How many to draw from the prior; see `Prior.sample`.
         seed: Of those samples.
         method: The solver's settings, by default `FSP()`.
+        device: Where to work; by default where the tensors in `prior` are.
+        group: A torch.distributed process group to share the samples. All of its processes make
+            the same call, and get the whole ranking.
         progress: Whether to show a progress bar, if on a terminal.
     """
     space, prior, method = as_space(designs), as_prior(prior), as_method(method)
@@ -67,30 +75,16 @@ def rank(
         if name not in model.parameters:
             raise InputError(f"prior: {unknown('parameter', name, model.parameters)}")
     theta = prior.sample(samples, seed)
-    batch = Batch.of(model, theta)
+    batch = Batch.of(model, theta, as_device(device, prior.tensors))
     if log:
         check_positive(batch, names)
     units = batch.units(names)
     scale = units[..., None] * units[:, None]
     believed = _prior_information(prior, names, log, scale)
 
-    failed: dict[int, str] = {}
-
-    def leave_out(sample: int, error: LimitError) -> None:
-        failed[sample] = str(error)
-        if len(batch) == 1:
-            raise error
-        if len(failed) > _MOST_FAILED * len(batch):
-            raise LimitError(
-                f"more than {_MOST_FAILED:.0%} of the prior samples cannot be solved, so narrow "
-                f"the prior or raise the limit. For one, {error}"
-            )
-
-    hidden = None if progress else True  # None leaves it to tqdm to look for a terminal.
-    with tqdm(total=len(batch), unit="sample", disable=hidden, leave=False) as bar:
-        information = unit_free_information(
-            model, experiments + done, batch, names, method, progress=bar.update, failed=leave_out
-        )
+    crew = Crew() if group is None else Ranks(group)
+    solve = partial(unit_free_information, model, experiments + done, batch, names, method)
+    information, failed = _share(solve, len(batch), crew, progress)
     known = information[:, len(space) :].sum(1) + matrix.to(scale) * (1 if log else scale)
     kept = np.delete(np.arange(len(batch)), list(failed)) if failed else slice(None)
     knowledge = Knowledge(names, batch.columns(names)[kept], believed[kept], known[kept])
@@ -98,7 +92,38 @@ def rank(
     objective = Objective(
         criterion, names, information[kept, : len(space)], base, None if log else units[kept]
     )
-    return Ranking(space, objective, knowledge, {n: v[kept] for n, v in theta.items()}, failed)
+    used = {name: values.to(scale.device)[kept] for name, values in theta.items()}
+    return Ranking(space, objective, knowledge, used, failed)
+
+
+def _share(
+    solve: Callable[..., Tensor], samples: int, crew: Crew, progress: bool
+) -> tuple[Tensor, dict[int, str]]:
+    """Solve with the crew, and return all the matrices and the samples that were left out."""
+    failed: dict[int, str] = {}
+
+    def leave_out(sample: int, error: LimitError | str) -> None:
+        failed[sample] = str(error)
+        if samples == 1:
+            raise LimitError(error)
+        if len(failed) > _MOST_FAILED * samples:
+            raise LimitError(
+                f"more than {_MOST_FAILED:.0%} of the prior samples cannot be solved, so narrow "
+                f"the prior or raise the limit. For one, {error}"
+            )
+
+    hidden = None if progress and crew.leads else True  # With None, tqdm looks for a terminal.
+    with tqdm(total=samples, unit="sample", disable=hidden, leave=False) as bar, crew.together():
+        information = solve(
+            progress=lambda done: bar.update(max(done - bar.n, 0)), failed=leave_out, crew=crew
+        )
+        reports = crew.gather(failed)
+    for report in reports:
+        for sample, reason in list(report.items()):
+            leave_out(sample, reason)
+    information[0] *= crew.leads  # Every process solved it.
+    crew.add_up(information)
+    return information, dict(sorted(failed.items()))
 
 
 def _prior_information(prior: Prior, free: Sequence[str], log: bool, scale: Tensor) -> Tensor:

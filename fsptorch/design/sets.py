@@ -77,7 +77,7 @@ def _branch_and_bound(objective: Objective, sets: Ints, chosen: Ints) -> tuple[I
     """Score the sets with the highest bounds, and bound the rest again, until none is left."""
     samples = len(objective.base)
     best, pivot = objective.scores(chosen[None])[0], chosen
-    bounds = torch.full((len(sets),), torch.inf).to(best)
+    bounds = best.new_full((len(sets),), torch.inf)
     for _ in range(_MOST_SCORED // max(_ROUND, samples)):
         bounds = torch.fmin(bounds, _upper_bounds(objective, pivot, sets))
         order = bounds.topk(min(len(sets), max(_ROUND // samples, 1))).indices
@@ -103,7 +103,7 @@ def _upper_bounds(objective: Objective, pivot: Ints, sets: Ints) -> Tensor:
         (slope,) = torch.autograd.grad(merit.sum(), at)
     # Dropping eigenvalues, or rounding one to zero, spoils concavity.
     if objective.blind or (merit <= objective.criterion.worthless).any():
-        return torch.full((len(sets),), torch.inf).to(merit)
+        return merit.new_full((len(sets),), torch.inf)
     worth = torch.einsum("sij,sdij->sd", slope[:, 0], objective.information)
     offset = merit.detach() - worth[:, pivot].sum(1, keepdim=True)
     if objective.criterion.average == "default":  # A mean of sums is the sum of the means.

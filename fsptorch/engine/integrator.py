@@ -23,6 +23,7 @@ class Outlook:
         reach: (member,), what the integrator returned after the member's last step; 0 at first.
         calm: (member,), the time in which z lately moved by its own width; NaN at first.
         tolerance: The error allowed in a step, relative to ‖z‖₁.
+        room: The bytes that a step may use.
     """
 
     operator: Operator
@@ -31,6 +32,7 @@ class Outlook:
     reach: Floats
     calm: Floats
     tolerance: float
+    room: float
 
     @property
     def spectrum(self) -> tuple[Floats, Floats]:
@@ -138,7 +140,7 @@ class Stepper(Integrator):
         """The step that each member should try. It need not be exact above the rival's price."""
 
     @abstractmethod
-    def least_products(self, operator: Operator, rho: Floats, tolerance: float) -> Floats:
+    def least_products(self, outlook: Outlook, rho: Floats) -> Floats:
         """The fewest products that could cover each ρ, half the spectrum's width times the time."""
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """Take a batch of linear systems through their output times, each member on its own clock."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -49,9 +49,18 @@ class March:
         times: (member, stop), ascending from 0 or more, filled up with infinity.
         integrator: How to take a step.
         tolerance: The error allowed in one step, relative to ‖z‖₁.
+        room: The bytes that a step may use.
     """
 
-    def __init__(self, z: Tensor, times: Floats, integrator: Integrator, tolerance: float) -> None:
+    def __init__(
+        self,
+        z: Tensor,
+        times: Floats,
+        integrator: Integrator,
+        tolerance: float,
+        room: float = 2.0**32,
+    ) -> None:
+        self.room = room
         self.z, self.steppers, self.tolerance = z, integrator.steppers, tolerance
         self.times = np.concatenate([times, np.full((len(z), _LOOKAHEAD), np.inf)], 1)
         self.end = np.where(np.isfinite(times), times, 0).max(1)
@@ -67,19 +76,31 @@ class March:
 
     def least_products(self, operator: Operator, matrix: Ints) -> Floats:
         """The fewest products with which each member could finish, those spent included."""
-        lo, hi = operator.spectrum
-        rho = (hi - lo)[matrix] / 2 * (self.end - self.clock)
-        each = [stepper.least_products(operator, rho, self.tolerance) for stepper in self.steppers]
-        return self.products + np.min(each, 0)
+        live, products = self.live, self.products.astype(np.float64)
+        outlook = self._outlook(operator, matrix, live)
+        lo, hi = outlook.spectrum
+        rho = (hi - lo) / 2 * (self.end - self.clock)[live]
+        products[live] += np.min([each.least_products(outlook, rho) for each in self.steppers], 0)
+        return products
+
+    def _outlook(self, operator: Operator, matrix: Ints, live: Ints) -> Outlook:
+        stops = self.next_stop[live, None] + np.arange(_LOOKAHEAD)
+        ahead = self.times[live[:, None], stops] - self.clock[live, None]
+        reach, calm = self.reach[0, live], self.calm[live]
+        return Outlook(operator, matrix[live], ahead, reach, calm, self.tolerance, self.room)
 
     def attempt(self, operator: Operator, matrix: Ints) -> Attempt:
         """Compute one step for some live members; member m uses the operator's `matrix[m]`."""
         checkpoint()
         live = self.live
-        stops = self.next_stop[live, None] + np.arange(_LOOKAHEAD)
-        ahead = self.times[live[:, None], stops] - self.clock[live, None]
-        number, chosen, span = self._choose(operator, matrix, live, ahead)
-        members, stops, offsets = live[chosen], stops[chosen], ahead[chosen]
+        outlook = self._outlook(operator, matrix, live)
+        number, chosen, span = self._choose(outlook, live)
+        members = live[chosen]
+        # Large members get fewer outputs from a step, each of which is copied a few times.
+        most = int(np.clip(self.room / (4 * 8 * self.z.numel()) - 3, 1, _LOOKAHEAD))
+        stops = self.next_stop[members, None] + np.arange(most)
+        offsets = outlook.ahead[chosen, :most]
+        span = np.minimum(span, offsets[:, -1])
         taken = offsets <= span[:, None]
         between = ~taken[:, 0]
         offsets[between, 0], stops[between, 0], taken[:, 0] = span[between], -1, True
@@ -107,20 +128,17 @@ class March:
             stops[taken],
         )
 
-    def _choose(
-        self, operator: Operator, matrix: Ints, live: Ints, ahead: Floats
-    ) -> tuple[int, Mask, Floats]:
+    def _choose(self, outlook: Outlook, live: Ints) -> tuple[int, Mask, Floats]:
         """The first stepper that is cheapest for some members; those members; and their spans."""
         best, price, spans = np.zeros(len(live), np.int64), np.full(len(live), np.inf), []
         for number, stepper in enumerate(self.steppers):
-            reach, calm = self.reach[number, live], self.calm[live]
-            offer = stepper.offer(
-                Outlook(operator, matrix[live], ahead, reach, calm, self.tolerance), price
-            )
+            offer = stepper.offer(replace(outlook, reach=self.reach[number, live]), price)
             best[offer.price < price], price = number, np.minimum(price, offer.price)
             spans.append(offer.span)
         if np.isinf(price).any():
-            raise LimitError("this integrator cannot reach the accuracy here. Use the default one.")
+            raise LimitError(
+                "this integrator lacks the accuracy or the memory. Use the default one."
+            )
         number = int(best.min())
         return number, best == number, spans[number][best == number]
 

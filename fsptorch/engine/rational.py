@@ -23,7 +23,7 @@ from fsptorch.engine.integrator import (
 )
 from fsptorch.engine.kernels import UsesKernel
 from fsptorch.engine.kernels.resolvent import Resolvent
-from fsptorch.engine.operator import Floats, Ints, Mask, Operator
+from fsptorch.engine.operator import Floats, Ints, Mask
 from fsptorch.engine.threads import checkpoint
 
 _USUAL_TERMS = 38
@@ -31,8 +31,6 @@ _MOST_TERMS = 96
 _ROUND = 8  # Terms that are kept, to be added to the sums by one matrix product.
 _TIME_RATIO = 12  # One series serves times this far apart.
 _TRAVEL = 6.0  # A step may last as long as z lately took to move by this many widths.
-_OVERHEAD = 4e5  # Of calling from Python for each term, in rows × products.
-_LARGEST_FACTORS = 2**30  # Bytes.
 
 
 @dataclass(frozen=True)
@@ -47,25 +45,20 @@ class ShiftInvert(UsesKernel, Stepper):
         # A positive bound on the spectrum has to stay far from the pole of R.
         span = outlook.span(np.minimum(pace, 1 / np.maximum(outlook.spectrum[1], 1e-300)))
         # With a rival, wait until z's pace is known, and seek no ordering for a lost cause.
-        overhead = _OVERHEAD / (outlook.operator.size * len(span))
-        least = Offer(span, np.full(len(span), 4 * _USUAL_TERMS + overhead))
+        least = Offer(span, np.full(len(span), 4.0 * _USUAL_TERMS))
         wanted = np.isinf(rival) | (~np.isnan(outlook.calm) & (rival > least.price))
         if not wanted.any():
             return Offer(span, np.full(len(span), np.inf))
+        body = kernels.resolvent(self.kernel, outlook.operator.table.device)
+        factorise, solve, size = body.costs(outlook.operator, len(span))
+        wanted &= outlook.tolerance >= FINEST_CANCELLING and size * len(span) <= outlook.room / 2
         sharing = np.bincount(outlook.matrix)[outlook.matrix]
-        cost = self._cost(outlook.operator, sharing, outlook.tolerance) + overhead
+        cost = factorise / np.sqrt(sharing) + _USUAL_TERMS * solve
         return Offer(span, np.where(wanted, cost, np.inf))
 
-    def least_products(self, operator: Operator, rho: Floats, tolerance: float) -> Floats:
+    def least_products(self, outlook: Outlook, rho: Floats) -> Floats:
         """One step."""
-        return self._cost(operator, np.ones(len(rho), np.int64), tolerance)
-
-    def _cost(self, operator: Operator, sharing: Ints, tolerance: float) -> Floats:
-        factorise, solve, size = kernels.resolvent(self.kernel, operator.table.device).costs(
-            operator
-        )
-        possible = tolerance >= FINEST_CANCELLING and size * len(sharing) <= _LARGEST_FACTORS
-        return factorise / np.sqrt(sharing) + (_USUAL_TERMS * solve if possible else np.inf)
+        return self.offer(outlook, np.full(len(rho), np.inf)).cost
 
     def step(self, request: Request) -> Outcome:
         """Attempt the step."""
@@ -97,7 +90,7 @@ class ShiftInvert(UsesKernel, Stepper):
         result[np.flatnonzero(offsets == 0)] = z[owner[offsets == 0]]
         accurate = growth <= 1
         stretch = np.where(accurate, np.clip(growth.clip(min=1e-30) ** -0.5, 1.5, 100), 1 / 3)
-        factorise, solve, _ = body.costs(request.operator)
+        factorise, solve, _ = body.costs(request.operator, len(z))
         products = np.full(len(z), int(factorise * len(keys) / len(z) + solve * terms))
         return Outcome(result, accurate, stretch * longest, products)
 

@@ -37,7 +37,7 @@ class Torchdiffeq(Stepper):
         span = outlook.span(1000 / radius)
         return Offer(span, 2 * radius * span)
 
-    def least_products(self, operator: Operator, rho: Floats, tolerance: float) -> Floats:
+    def least_products(self, outlook: Outlook, rho: Floats) -> Floats:
         """Stability alone costs an explicit method about this many."""
         return 2 * rho
 

@@ -25,7 +25,7 @@ from fsptorch.engine.integrator import (
 )
 from fsptorch.engine.kernels import UsesKernel
 from fsptorch.engine.kernels.recurrence import ROUND, Kernel, Recurrence
-from fsptorch.engine.operator import Floats, Ints, Mask, Operator
+from fsptorch.engine.operator import Floats, Ints, Mask
 from fsptorch.engine.weights import series_weights
 
 _MOST_OUTPUTS = 8  # One series serves this many times; more would fall out of cache.
@@ -53,9 +53,9 @@ class _Series(UsesKernel, Stepper):
         rho = span * (hi - lo) / 2
         return Offer(span, ROUND + 11 * np.sqrt(rho) + rho * ~chebyshev)
 
-    def least_products(self, operator: Operator, rho: Floats, tolerance: float) -> Floats:
+    def least_products(self, outlook: Outlook, rho: Floats) -> Floats:
         """The fewest products that could cover each ρ."""
-        chebyshev = self._uses_chebyshev(np.array([_LONGEST_REACH]), tolerance)
+        chebyshev = self._uses_chebyshev(np.array([_LONGEST_REACH]), outlook.tolerance)
         return np.where(chebyshev, 7 * np.maximum(rho**0.5, rho / _LONGEST_REACH**0.5), rho)
 
     def step(self, request: Request) -> Outcome:

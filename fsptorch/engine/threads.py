@@ -27,10 +27,12 @@ def checkpoint() -> None:
         raise CancelledError
 
 
-def parallel_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def parallel_map(
+    work: Callable[[Item], Result], items: Sequence[Item], most: int = 1024
+) -> list[Result]:
     """Apply `work` to each item on up to `torch.get_num_threads()` threads, keeping the order."""
     threads = torch.get_num_threads()
-    workers = min(threads, len(items))
+    workers = min(threads, len(items), most)
     if workers <= 1:
         return [work(item) for item in items]
     signals = (*_stop_signals.get(), threading.Event())

@@ -18,6 +18,7 @@ from fsptorch.fsp.states import StateSet
 
 _FIRST_GROWTH = 6000  # States that may be added on a guess alone.
 _FORECAST_WORK = 1e8  # States × products after which a look ahead costs little.
+_OVERFILL = 3  # How far a block may outgrow its planned size before it is split.
 # As shares of the probability that a step may lose:
 _FIRST_MARGIN = 1e-4  # The least likely state in the first guess.
 _GUESS_MARGIN = 1e-2  # The least likely state to add later.
@@ -27,10 +28,10 @@ _SPARSE = 0.6  # The set is chosen afresh when less than this share of it is wor
 
 
 class Crowded(Exception):  # noqa: N818
-    """The set has outgrown the group; the samples listed, which need the room, should leave."""
+    """The set has outgrown the block. The samples listed need the room, and should leave."""
 
-    def __init__(self, samples: Ints) -> None:
-        self.samples = samples
+    def __init__(self, samples: Ints, states: int) -> None:
+        self.samples, self.states = samples, states
 
 
 class Block:
@@ -56,7 +57,9 @@ class Block:
     ) -> None:
         self.problem, self.conditions, self.matrix = problem, conditions, matrix
         self.sample, self.loss, self.duration = start.sample, start.loss.clone(), duration
-        self.march = March(start.z, times, problem.method.integrator, problem.step_tolerance)
+        self.march = March(
+            start.z, times, problem.method.integrator, problem.step_tolerance, problem.budget.room
+        )
         self.states, self.peak = start.states, 0
         self._forecast_due = _FORECAST_WORK
         self._first_guess()
@@ -145,14 +148,12 @@ class Block:
         """Add states beyond the leaking part of the halo, as the worst member's rates suggest."""
         inner, worst = self.space.inner, pressure.argmax()
         samples = self.sample[attempt.members]
-        if len(self.sample) > 4 * self.problem.members(inner) and len(set(self.sample)) > 1:
-            raise Crowded(np.unique(samples[pressure > _NEARLY]))
         weight = np.concatenate([np.zeros(inner), leak[pressure > _NEARLY].max(0)])
         weight *= max(leak.shape[1], 10) / _GUESS_MARGIN
         guide, horizon = self.matrix[attempt.members[worst]], attempt.length[worst]
         most = max(inner if pressure[worst] > 1 else inner // 4, _FIRST_GROWTH // 4)
         added = self._predict(weight, inner, guide, horizon, most)
-        self._move_to(np.concatenate([kept, added]), samples[worst])
+        self._move_to(np.concatenate([kept, added]), samples[pressure > _NEARLY])
 
     def _predict(
         self, weight: Floats, closed: int, guide: int, horizon: float, most: int
@@ -164,9 +165,11 @@ class Block:
             self.states, weight, closed, centre, moves.changes, rates, max(horizon, 1e-150), most
         )
 
-    def _move_to(self, inner: Counts, sample: int | None = None) -> None:
-        """Continue on another set. Probability that it does not hold is lost."""
-        limits.check_states(self.problem, inner, self.sample[0] if sample is None else sample)
+    def _move_to(self, inner: Counts, leaking: Ints | None = None) -> None:
+        """Continue on another set, which those samples need. What it does not hold is lost."""
+        limits.check_states(self.problem, inner, self.sample[0] if leaking is None else leaking[0])
+        if len(self.sample) > _OVERFILL * self.problem.members(len(inner)):
+            raise Crowded(self.sample[:0] if leaking is None else leaking, len(inner))
         if self.problem.on_states:
             self.problem.on_states(inner)
         self.space = StateSet(self.problem.moves, inner)

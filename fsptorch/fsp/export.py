@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.engine.devices import Device
 from fsptorch.fsp.lattice import distinct, locate
 from fsptorch.fsp.method import FSP
 from fsptorch.fsp.rates import Conditions, build_operator
@@ -41,6 +42,7 @@ def generator(
     *,
     at: float = 0.0,
     method: FSP | None = None,
+    device: Device = None,
 ) -> Generator:
     """The generator on all the states that the experiment visits, which do not depend on `at`.
 
@@ -50,8 +52,9 @@ def generator(
         theta: Parameter overrides by name. Their shapes broadcast to the batch shape.
         at: The matrix has the input levels that hold from this time on.
         method: The settings, by default `FSP()`.
+        device: Where to work; by default where the tensors in `theta` are.
     """
-    problem, at = as_problem(model, experiment, theta, method), as_number(at, "at")
+    problem, at = as_problem(model, experiment, theta, method, device), as_number(at, "at")
     first, probability = problem.moves.start()
     visited = [first]
     solution_of(replace(problem, on_states=visited.append), experiment)
@@ -68,6 +71,7 @@ def generator(
         torch.stack([*axes, row[inside][entry], column[inside][entry]]),
         values[member, entry],
         (*batch.shape, space.inner, space.inner),
+        device=values.device,
         check_invariants=True,
     )
     states = space.states[: space.inner]

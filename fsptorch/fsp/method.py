@@ -19,12 +19,15 @@ class FSP:
             and `Torchdiffeq()`.
         max_states: A member that needs more states than this at one time is refused.
         max_work: So is one that needs more than this many states × matrix products.
+        memory: The working bytes to which batches are cut: by default 4 GiB, or on a GPU half of
+            what is free. It does not count the result, and one member is never cut.
     """
 
     tolerance: float = 1e-6
     integrator: Integrator = field(default_factory=Automatic)
     max_states: int = 2_000_000
     max_work: float = 1e11
+    memory: float | None = None
 
     def __post_init__(self) -> None:
         if not 1e-10 <= as_number(self.tolerance, "tolerance") <= 1e-3:
@@ -36,6 +39,8 @@ class FSP:
             )
         object.__setattr__(self, "max_states", as_whole(self.max_states, "max_states", 1))
         as_whole(self.max_work, "max_work", 1)
+        if self.memory is not None:
+            as_whole(self.memory, "memory, in bytes,", 10**6)
 
 
 def as_method(method: FSP | None) -> FSP:

@@ -1,15 +1,14 @@
 """What all parts of one solve share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from fsptorch.engine.devices import Budget
 from fsptorch.engine.operator import padded
 from fsptorch.fsp.lattice import Counts
 from fsptorch.fsp.method import FSP
 from fsptorch.fsp.states import Moves
 from fsptorch.model.batch import Batch
-
-_CPU_CAPACITY = 250_000  # Enough to amortise Python, and small enough to stay near the cache.
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,7 @@ class Problem:
         method: The user's settings.
         leak: The probability that a history may lose. The other thresholds follow from it.
         on_states: Told of each state set that is used.
+        budget: How the memory is shared.
     """
 
     moves: Moves
@@ -31,6 +31,10 @@ class Problem:
     method: FSP
     leak: float
     on_states: Callable[[Counts], None] | None = None
+    budget: Budget = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "budget", Budget.of(self.batch.values.device, self.method.memory))
 
     @property
     def step_tolerance(self) -> float:
@@ -49,4 +53,4 @@ class Problem:
 
     def members(self, states: int) -> int:
         """How many members with that many states to integrate together."""
-        return max(1, _CPU_CAPACITY // (states * self.width))
+        return max(1, self.budget.block // (states * self.width))

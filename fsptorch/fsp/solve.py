@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from fsptorch.engine.devices import Device
 from fsptorch.engine.operator import Floats
 from fsptorch.errors import InputError
 from fsptorch.fsp.method import FSP, as_method
@@ -20,7 +21,12 @@ from fsptorch.protocol.tree import Tree
 
 
 def solve(
-    model: Model, experiment: Experiment, theta: Theta | None = None, *, method: FSP | None = None
+    model: Model,
+    experiment: Experiment,
+    theta: Theta | None = None,
+    *,
+    method: FSP | None = None,
+    device: Device = None,
 ) -> Solution:
     """The distribution of the model's state at each of the experiment's times.
 
@@ -29,18 +35,21 @@ def solve(
         experiment: Its `times` and `inputs` are used.
         theta: Parameter overrides by name. Their shapes broadcast to the batch shape.
         method: The settings, by default `FSP()`.
+        device: Where to work; by default where the tensors in `theta` are.
     """
-    return solution_of(as_problem(model, experiment, theta, method), experiment)
+    return solution_of(as_problem(model, experiment, theta, method, device), experiment)
 
 
 def as_problem(
-    model: Model, experiment: Experiment, theta: Theta | None, method: FSP | None
+    model: Model, experiment: Experiment, theta: Theta | None, method: FSP | None, device: Device
 ) -> Problem:
     """Check the arguments of a solve without sensitivities."""
     if len(as_experiments(experiment, model)) > 1 or not isinstance(experiment, Experiment):
         raise InputError("expected one experiment, not a list. Make one call for each.")
     method = as_method(method)
-    return Problem(Moves(model), Batch.of(model, theta), (), method, 1e-4 * method.tolerance)
+    return Problem(
+        Moves(model), Batch.of(model, theta, device), (), method, 1e-4 * method.tolerance
+    )
 
 
 def solution_of(problem: Problem, experiment: Experiment) -> Solution:

@@ -1,15 +1,18 @@
 """Solve many samples in groups, and solve again, more finely, where the result is in doubt."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import torch
 
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.threads import parallel_map
 from fsptorch.errors import LimitError
 from fsptorch.fsp.block import Crowded
+from fsptorch.fsp.crew import Crew
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.snapshots import Snapshots
 from fsptorch.fsp.walk import Effort, Walk
@@ -45,6 +48,16 @@ def _raise(sample: int, error: LimitError) -> None:
     raise error
 
 
+@contextmanager
+def _memory_limit() -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError):
+        raise LimitError(
+            "the memory ran out. Lower the method's `memory`, or its max_states."
+        ) from None
+
+
 @dataclass(frozen=True)
 class Sweep:
     """All samples under all experiments.
@@ -52,34 +65,45 @@ class Sweep:
     Attributes:
         experiments: The experiments.
         reader: Makes the reader for a task. A later task's results replace an earlier one's.
-        progress: Told how many more samples have finished.
+        progress: Told about how many samples have finished.
         failed: Told of a sample that passes a limit. By default that ends the sweep.
+        crew: The processes that share the samples.
     """
 
     experiments: Sequence[Experiment]
     reader: Callable[[Task], Reader]
     progress: Callable[[int], object] = field(default=lambda count: None)
     failed: Callable[[int, LimitError], None] = field(default=_raise)
+    crew: Crew = field(default_factory=Crew)
 
-    def run(self, problem: Problem, samples: Ints | None = None) -> Effort:
-        """Solve the given samples, by default all. The first shows how many fit in a group."""
-        samples = np.arange(len(problem.batch)) if samples is None else samples
-        tree = Tree(problem.moves.model, self.experiments)
+    def run(self, problem: Problem) -> Effort:
+        """Solve this process's share. The first sample shows every process how many fit a group."""
+        model, count = problem.moves.model, len(problem.batch)
+        tree, every = Tree(model, self.experiments), np.arange(len(self.experiments))
+        effort = self._solve(Task(problem, np.arange(1), every, tree))
+        self.progress(1)
+        size = problem.members(max(effort.states, 100)) // tree.breadth
+        # Several groups for each worker let those with cheap ones take more.
+        turns = problem.budget.workers * self.crew.size * (4 if self.crew.size > 1 else 1)
+        job = f"{model!r} {count} {problem.batch.values.sum():.6g} {len(every)} {tree.size}"
+        size = self.crew.begin(job, max(min(size, -(-(count - 1) // turns)), 1))
 
-        def solve(group: Ints) -> Effort:
-            effort = self._solve(Task(problem, group, np.arange(len(self.experiments)), tree))
-            self.progress(len(group))
-            return effort
+        def work(_: int) -> Effort:
+            spent = Effort()
+            while (first := 1 + size * self.crew.claim()) < count:
+                group = np.arange(first, min(first + size, count))
+                spent += self._solve(Task(problem, group, every, tree))
+                self.progress(int(group[-1]) + 1)
+            return spent
 
-        effort, rest = solve(samples[:1]), samples[1:]
-        size = max(1, problem.members(max(effort.states, 100)) // tree.breadth)
-        groups = np.array_split(rest, -(-len(rest) // size)) if len(rest) else []
-        return sum(parallel_map(solve, groups), effort)
+        workers = min(problem.budget.workers, -(-(count - 1) // size))
+        return sum(parallel_map(work, range(workers)), effort)
 
     def _solve(self, task: Task) -> Effort:
         reader = self.reader(task)
         try:
-            effort = Walk(task.problem, task.tree, task.samples, reader).run()
+            with _memory_limit():
+                effort = Walk(task.problem, task.tree, task.samples, reader).run()
             doubt = reader.finish()
             finer = None if (doubt <= 1).all() else self._refine(task, doubt)
         except Crowded as crowded:
@@ -96,7 +120,7 @@ class Sweep:
         if leaving.all() or not leaving.any():
             leaving = np.arange(len(leaving)) >= len(leaving) // 2
         parts = [replace(task, samples=task.samples[side]) for side in (~leaving, leaving)]
-        return sum(parallel_map(self._solve, parts), Effort())
+        return sum(parallel_map(self._solve, parts, task.problem.budget.workers), Effort())
 
     def _refine(self, task: Task, doubt: Floats) -> Task:
         """The doubtful part of a task, with a leak small enough to settle it."""

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import parallel_map
-from fsptorch.fsp.block import Block
+from fsptorch.fsp.block import Block, Crowded
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.rates import Conditions
 from fsptorch.fsp.snapshots import Snapshots
@@ -59,7 +60,7 @@ class Walk:
         problem: The model and the accuracy.
         tree: The protocols.
         samples: The group, ascending. Its members are all pairs of a stretch and a sample.
-        read: Gets each of the tree's readings once, possibly from several threads.
+        read: Gets the tree's readings, from several threads, and again if a block is split.
     """
 
     problem: Problem
@@ -82,8 +83,15 @@ class Walk:
         while pending.stretches:
             parts = pending.split(max(1, self.problem.members(states) // len(self.samples)))
             if len(parts) > 1:
-                return sum(parallel_map(lambda p, n=states: self._descend(p, n), parts), effort)  # type: ignore[misc]
-            pending, spent = self._solve(pending)
+                descend = partial(self._descend, states=states)
+                return sum(parallel_map(descend, parts, self.problem.budget.workers), effort)
+            try:
+                pending, spent = self._solve(pending)
+            except Crowded as crowded:
+                if len(self.samples) > 1:
+                    raise
+                states = 2 * crowded.states
+                continue
             effort, states = effort + spent, spent.states
         return effort
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsptorch.errors import InputError
+from fsptorch.engine.devices import Device
+from fsptorch.errors import InputError, LimitError
 from fsptorch.fsp.method import FSP, as_method
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.states import Moves
@@ -17,6 +18,8 @@ from fsptorch.model.network import Model
 from fsptorch.model.values import as_selection
 from fsptorch.protocol.experiment import Experiment, as_experiments, readout
 
+_MOST_NUMBERS = 10**9
+
 
 def fisher(
     model: Model,
@@ -26,6 +29,7 @@ def fisher(
     free: Sequence[str] | None = None,
     log: bool = True,
     method: FSP | None = None,
+    device: Device = None,
 ) -> Tensor:
     """F = Σ_times cells · Σ_outcomes (∂p/∂θ)(∂p/∂θ)ᵀ / p.
 
@@ -36,12 +40,13 @@ def fisher(
         free: The parameters to be estimated, by default all, in the model's order.
         log: Whether F is for ln θ, and so free of units, or for θ itself.
         method: The settings, by default `FSP()`.
+        device: Where to work; by default where the tensors in `theta` are.
 
     Returns:
         (*batch, free, free), or for a list (*batch, experiment, free, free).
     """
     experiments = as_experiments(experiment, model)
-    batch, names = Batch.of(model, theta), as_free(free, model)
+    batch, names = Batch.of(model, theta, device), as_free(free, model)
     if log:
         check_positive(batch, names)
     information = unit_free_information(model, experiments, batch, names, as_method(method))
@@ -62,12 +67,17 @@ def unit_free_information(
 ) -> Tensor:
     """F for the parameters in `Batch.units`, as (sample, experiment, free, free).
 
-    The listeners are `Sweep`'s `progress` and `failed`.
+    The listeners are `Sweep`'s `progress`, `failed` and `crew`. Other processes' samples are 0.
     """
     if not all(experiment.observe for experiment in experiments):
         raise InputError(
             "the experiment does not say what is measured. Give it `observe`, "
             f"a list of species from: {', '.join(model.species)}."
+        )
+    if len(batch) * len(experiments) * len(free) ** 2 > _MOST_NUMBERS:
+        raise LimitError(
+            f"{len(batch):,} samples × {len(experiments):,} designs × {len(free)}² parameters pass "
+            f"the limit of {_MOST_NUMBERS:.0e} numbers. Use fewer samples, or a coarser grid."
         )
     result = batch.values.new_zeros(len(batch), len(experiments), len(free), len(free))
     sweep = Sweep(experiments, lambda task: OutcomeReader(task, experiments, result), **listeners)

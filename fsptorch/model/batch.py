@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.engine.devices import Device, as_device
 from fsptorch.errors import InputError, unknown
 from fsptorch.model.network import Model
 from fsptorch.model.values import as_mapping, as_tensor
@@ -30,8 +31,8 @@ class Batch:
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, model: Model, theta: Theta | None) -> "Batch":
-        """The model's values with the overrides in `theta`, on the device of those."""
+    def of(cls, model: Model, theta: Theta | None, device: Device = None) -> "Batch":
+        """The model's values with the overrides in `theta`, by default on the device of those."""
         given = {}
         for name, value in as_mapping(theta, "theta").items():
             if name not in model.parameters:
@@ -44,15 +45,10 @@ class Batch:
             raise InputError(f"theta: the shapes do not broadcast together: {shapes}.") from None
         if 0 in shape:
             raise InputError(f"theta holds no sample: its shape is {shape}.")
-        devices = [t.device for t in given.values() if t.device.type != "cpu"]
-        values = torch.empty(
-            *shape,
-            len(model.parameters),
-            dtype=torch.float64,
-            device=devices[0] if devices else "cpu",
-        )
+        device = as_device(device, (theta or {}).values())
+        values = torch.empty(*shape, len(model.parameters), dtype=torch.float64, device=device)
         for column, (name, default) in enumerate(model.parameters.items()):
-            values[..., column] = given.get(name, default)
+            values[..., column] = given[name].to(device) if name in given else default
         flat = values.reshape(int(np.prod(shape)), len(model.parameters))
         return cls(tuple(model.parameters), flat, shape)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch import distributions as dist
 
+from fsptorch.engine.devices import as_device
 from fsptorch.errors import InputError, located
 from fsptorch.model.values import as_mapping, as_numbers, as_tensor, as_texts, as_whole
 
@@ -54,6 +55,7 @@ class Prior:
     Attributes:
         names: The parameters that vary.
         rows: The length of the table, or 0 without one.
+        tensors: Those that it was given, which decide the default device.
     """
 
     def __init__(self, beliefs: Mapping[Any, Any]) -> None:
@@ -61,6 +63,7 @@ class Prior:
             raise InputError(f"prior must be a dictionary by parameter, not {beliefs!r:.80}.")
         self._parts: list[dist.Distribution | Tensor] = []
         self.names: tuple[str, ...] = ()
+        self.tensors = [tensor for belief in beliefs.values() for tensor in _tensors(belief)]
         for key, belief in beliefs.items():
             names = as_texts(key, "prior")
             as_mapping(dict.fromkeys(names), "prior")
@@ -85,7 +88,10 @@ class Prior:
         if count > self.rows > 0:
             raise InputError(f"samples is {count}, but the prior's table has {self.rows} rows.")
         seed = as_whole(seed, "seed", 0, 2**32 - 1)
-        return dict(zip(self.names, self._draw(count, seed).T, strict=True))
+        values = self._draw(count, seed).to(
+            as_device(None, self.tensors) if self.tensors else "cpu"
+        )
+        return dict(zip(self.names, values.T, strict=True))
 
     def information(self, free: Sequence[str], log: bool = True) -> Tensor:
         """The inverse covariance of ln θ, or of θ; 0 for a parameter that does not vary."""
@@ -102,7 +108,7 @@ class Prior:
                     "Give it a positive prior, such as a lognormal, or set `log` to false."
                 )
         values = torch.stack([columns[name].log() if log else columns[name] for name in known])
-        correlation, identity = values.corrcoef(), torch.eye(len(known)).to(values)
+        correlation, identity = values.corrcoef(), torch.eye(len(known), device="cpu").double()
         # A short table shows correlations by chance, which would pass for knowledge.
         shrink = 1.0 if values.shape[1] <= 3 * len(known) else 1e-9
         precision = torch.linalg.inv((1 - shrink) * correlation + shrink * identity)
@@ -138,6 +144,12 @@ def as_prior(prior: Prior | Mapping[Any, Any] | None) -> Prior:
     return prior if isinstance(prior, Prior) else Prior({} if prior is None else prior)
 
 
+def _tensors(belief: Any) -> list[Tensor]:
+    if isinstance(belief, dist.Distribution):
+        return [tensor for part in vars(belief).values() for tensor in _tensors(part)]
+    return [belief] if isinstance(belief, Tensor) else []
+
+
 def _size(part: dist.Distribution | Tensor) -> int:
     if isinstance(part, Tensor):
         return part.shape[1]
@@ -168,18 +180,21 @@ def _quantile(law: dist.Distribution, u: Tensor) -> Tensor:
             value = transform(value)
         return value
     u = u.reshape(len(u), *law.batch_shape, *law.event_shape)
+    device = as_device(None, _tensors(law))
     if isinstance(law, dist.MultivariateNormal):
-        normal: Tensor = torch.special.ndtri(u)
-        return law.loc.cpu() + (law.scale_tril.to(u) @ normal[..., None])[..., 0]
+        normal = torch.special.ndtri(u).to(device)
+        return law.loc + (law.scale_tril.double() @ normal[..., None])[..., 0]
     if isinstance(law, dist.Gamma | dist.Beta):
         from scipy.special import betaincinv, gammaincinv  # Slow to import, and seldom needed.
 
         if isinstance(law, dist.Gamma):
             unit = gammaincinv(law.concentration.numpy(force=True), u.numpy())
-            return torch.from_numpy(unit) / law.rate.cpu()
+            return torch.from_numpy(unit).to(device) / law.rate
         a, b = (c.numpy(force=True) for c in (law.concentration1, law.concentration0))
-        return torch.from_numpy(betaincinv(a, b, u.numpy()))
+        return torch.from_numpy(betaincinv(a, b, u.numpy())).to(device)
     try:
-        return law.icdf(u.to(getattr(law, next(iter(law.arg_constraints))).device))
-    except (NotImplementedError, StopIteration):
+        return law.icdf(u.to(device))
+    except NotImplementedError:
+        if device.type != "cpu":  # Only the CPU's generator has been seeded.
+            raise InputError(f"prior: give {type(law).__name__} its tensors on the CPU.") from None
         return law.sample((len(u),))

@@ -17,7 +17,6 @@ if unknown := set(names) - set(WORKLOADS):
 missed = False
 for name in names:
     for row in WORKLOADS[name]():
-        verdict = "reached" if row.reached else "MISSED"
-        print(f"{row.name:22} {row.figure:>9}  {verdict} {row.target:8} {row.detail}", flush=True)
+        print(row, flush=True)
         missed |= not row.reached
 raise SystemExit(missed)

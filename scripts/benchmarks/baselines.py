@@ -100,6 +100,27 @@ def _system(job: Job, box: tuple[int, ...], level: float) -> sp.csr_array:
     return sp.block_array(blocks, format="csr")
 
 
+def _csr(matrix: sp.csr_array, device: torch.device | str) -> torch.Tensor:
+    parts = (torch.from_numpy(a) for a in (matrix.indptr, matrix.indices, matrix.data))
+    with warnings.catch_warnings(action="ignore"):  # That CSR is in beta.
+        return torch.sparse_csr_tensor(*parts, matrix.shape, device=device, check_invariants=False)
+
+
+def _dopri5(
+    matrix: torch.Tensor, z: torch.Tensor, times: np.ndarray, setting: Setting
+) -> torch.Tensor:
+    tolerances = {"rtol": setting.tolerance, "atol": setting.tolerance * 1e-4}
+    return odeint(lambda _, y: matrix @ y, z, z.new_tensor([0, *times]), **tolerances)[1:]
+
+
+def _start(job: Job, box: tuple[int, ...]) -> np.ndarray:
+    states, probability = job.start
+    inside = (states < box).all(1)
+    z = np.zeros((1 + len(job.theta), *box))
+    z[(0, *states[inside].T)] = probability[inside]
+    return z
+
+
 def _advance(
     system: sp.csr_array, z: np.ndarray, times: np.ndarray, setting: Setting, deadline: float
 ) -> Sequence[np.ndarray]:
@@ -119,21 +140,14 @@ def _advance(
         return path[1:]
     tolerances = {"rtol": setting.tolerance, "atol": setting.tolerance * 1e-4}
     if setting.method == "dopri5":
-        parts = (torch.from_numpy(a) for a in (system.indptr, system.indices, system.data))
-        with warnings.catch_warnings(action="ignore"):  # That CSR is in beta.
-            matrix = torch.sparse_csr_tensor(*parts, system.shape, check_invariants=False)
-        grid = torch.from_numpy(np.concatenate([[0], times]))
-        return odeint(lambda _, y: matrix @ y, torch.from_numpy(z), grid, **tolerances)[1:].numpy()
+        return _dopri5(_csr(system, "cpu"), torch.from_numpy(z), times, setting).numpy()
     extra = {"jac": system.tocsc()} if setting.method == "BDF" else {}
     return solve_ivp(slope, (0, times[-1]), z, setting.method, times, **tolerances, **extra).y.T
 
 
 def snapshots(job: Job, setting: Setting, deadline: float = np.inf) -> dict[float, np.ndarray]:
     """At each time and switch, p and its sensitivities as (column, *box), from one solve."""
-    states, probability = job.start
-    inside = (states < setting.box).all(1)
-    z = np.zeros((1 + len(job.theta), *setting.box))
-    z[(0, *states[inside].T)] = probability[inside]
+    z = _start(job, setting.box)
     times, found = np.unique(np.concatenate(job.designs)), {0.0: z}
     systems = {level: _system(job, setting.box, level) for level in {u for _, u in job.switches}}
     switches = [switch for switch in job.switches if switch[0] < times[-1]]
@@ -146,13 +160,42 @@ def snapshots(job: Job, setting: Setting, deadline: float = np.inf) -> dict[floa
 
 def fims(job: Job, setting: Setting, deadline: float = np.inf) -> np.ndarray:
     """The log-scale Fisher matrix of each design, for one cell per time."""
+    return _information(job, setting, snapshots(job, setting, deadline))
+
+
+def _information(job: Job, setting: Setting, found: dict[float, np.ndarray]) -> np.ndarray:
     hidden = tuple(1 + axis for axis in range(len(setting.box)) if axis not in job.observed)
     each = {}
-    for stop, z in snapshots(job, setting, deadline).items():
+    for stop, z in found.items():
         z = z.sum(hidden).reshape(len(z), -1)
         z = z[:, z[0] > min(1e-14, setting.tolerance * 1e-8)]
         each[stop] = (z[1:] / z[0]) @ z[1:].T
     return np.array([sum(each[stop] for stop in design) for design in job.designs])
+
+
+def batched_dopri5(
+    jobs: Sequence[Job], setting: Setting, device: torch.device
+) -> tuple[float, np.ndarray]:
+    """One parameter set's protocols as one system: the seconds of integration, and the matrices."""
+    times = np.unique([t for job in jobs for design in job.designs for t in design])
+    switches = sorted({t for job in jobs for t, _ in job.switches if t < times[-1]})
+    levels = {level for job in jobs for _, level in job.switches}
+    systems = {level: _system(jobs[0], setting.box, level) for level in levels}
+    start = np.stack([_start(job, setting.box) for job in jobs])
+    found, seconds = {0.0: start}, 0.0
+    for begin, end in pairwise([*switches, times[-1]]):
+        blocks = [systems[[u for t, u in job.switches if t <= begin][-1]] for job in jobs]
+        matrix = _csr(sp.csr_array(sp.block_diag(blocks, "csr")), device)
+        stops = np.append(times[(times > begin) & (times < end)], end)
+        z, began = torch.from_numpy(found[begin].ravel()).to(device), time.perf_counter()
+        path = _dopri5(matrix, z, stops - begin, setting)
+        float(path[-1, 0])  # Waits for the device.
+        seconds += time.perf_counter() - began
+        found |= dict(zip(stops, path.cpu().numpy().reshape(-1, *start.shape), strict=True))
+    own = [{stop: z[j] for stop, z in found.items()} for j in range(len(jobs))]
+    return seconds, np.concatenate(
+        [_information(j, setting, z) for j, z in zip(jobs, own, strict=True)]
+    )
 
 
 def _boxes(job: Job, roomy: tuple[int, ...]) -> list[tuple[int, ...]]:

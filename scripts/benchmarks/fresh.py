@@ -31,6 +31,20 @@ def rank_toggle(samples: int, threads: int) -> None:
     _report(began)
 
 
+def sweep_bursting(samples: int) -> None:
+    """The bursting gene's four parameters under a few designs."""
+    import fsptorch as ft
+    from tests.catalogue import telegraph
+
+    model = telegraph()
+    theta = ft.Prior({name: ft.lognormal(value, 2) for name, value in model.parameters.items()})
+    designs = [ft.Experiment([dt, 2 * dt, 3 * dt], 1000, ["RNA"]) for dt in (2, 6, 18)]
+    ft.fisher(model, designs, theta.sample(64))
+    began = time.perf_counter()
+    ft.fisher(model, designs, theta.sample(samples))
+    _report(began)
+
+
 def _report(began: float) -> None:
     seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(

@@ -59,6 +59,14 @@ def toggle_study() -> Study:
     return Study.read(TOGGLE_STUDY)
 
 
+def by_protocol(designs: Sequence[ft.Experiment]) -> list[list[int]]:
+    """The toggle designs, grouped by their UV pulse."""
+    groups: dict[ft.Steps, list[int]] = {}
+    for index, experiment in enumerate(designs):
+        groups.setdefault(experiment.inputs["UV"], []).append(index)
+    return list(groups.values())
+
+
 def _cascade() -> ft.Model:
     reactions = [" -> A; k_a", "A -> ; g * A", " -> B; k_b * A^2 / (K^2 + A^2)", "B -> ; d * B"]
     return ft.Model(reactions, {"k_a": 40.0, "g": 1.0, "k_b": 50.0, "K": 35.0, "d": 0.4})

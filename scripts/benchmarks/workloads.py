@@ -30,6 +30,10 @@ class Row:
     reached: bool
     detail: str
 
+    def __str__(self) -> str:
+        verdict = "reached" if self.reached else "MISSED"
+        return f"{self.name:22} {self.figure:>10}  {verdict:7} {self.target:8} {self.detail}"
+
 
 def timed(call: Callable[[], Any]) -> tuple[float, Any]:
     """The seconds that a call takes, and its result."""
@@ -91,13 +95,11 @@ def toggle_study(samples: int = 100, solves: int = 5) -> Iterator[Row]:
     study = systems.toggle_study()
     run = _child(f"rank_toggle({samples}, 1)")
     system, theta = systems.toggle(study.model), study.prior.sample(samples)
-    protocols: dict[ft.Steps, list[int]] = {}
-    for index, experiment in enumerate(study.designs):
-        protocols.setdefault(experiment.inputs["UV"], []).append(index)
+    protocols = systems.by_protocol(study.designs)
 
     seconds, errors, random = [], [], np.random.default_rng(0)
     for _ in range(solves):
-        sample, designs = random.integers(samples), random.choice(list(protocols.values()))
+        sample, designs = random.integers(samples), random.choice(protocols)
         values = {name: float(theta[name][sample]) for name in study.model.parameters}
         job = system.job(np.array(list(values.values())), [study.designs[i] for i in designs])
         setting, truth = baselines.calibrate(job, system.roomy)
@@ -117,6 +119,15 @@ def threads(samples: int = 16) -> Iterator[Row]:
     one, two = (_child(f"rank_toggle({samples}, {count})")["seconds"] for count in (1, 2))
     detail = f"{samples} samples: {one:.1f} s on one, {two:.1f} s on two"
     yield Row("threads", f"{one / two:.2f}×", "1.7×", one / two >= 1.7, detail)
+
+
+def scaling() -> Iterator[Row]:
+    """Ten times the samples, in time and in the process's peak memory."""
+    few, many = (_child(f"sweep_bursting({samples})") for samples in (1000, 10_000))
+    ratio, detail = many["seconds"] / few["seconds"], f"{few['seconds']:.1f} s for 1,000 samples"
+    yield Row("scaling: time", f"{ratio:.1f}×", "11×", ratio <= 11, detail)
+    ratio, detail = many["peak"] / few["peak"], f"{few['peak']:.2f} GiB for 1,000 samples"
+    yield Row("scaling: memory", f"{ratio:.2f}×", "1.1×", ratio <= 1.1, detail)
 
 
 def start_up() -> Iterator[Row]:
@@ -142,5 +153,6 @@ WORKLOADS = {
     "untuned": untuned,
     "toggle-study": toggle_study,
     "threads": threads,
+    "scaling": scaling,
     "start-up": start_up,
 }

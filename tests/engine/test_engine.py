@@ -12,9 +12,10 @@ from fsptorch.engine.march import integrate
 from fsptorch.engine.operator import Operator, padded
 from fsptorch.engine.threads import parallel_map
 from fsptorch.engine.weights import series_weights
+from tests.conftest import CARD
 
 
-def signed(size, columns, matrices=2, seed=0):
+def signed(size, columns, matrices=2, seed=0, device="cpu"):
     """A random operator that is no generator, and its dense (matrix, column, row, row)."""
     random = np.random.default_rng(seed)
     row, column = random.integers(size, size=(2, 3 * size))
@@ -22,7 +23,7 @@ def signed(size, columns, matrices=2, seed=0):
     table[:, 1:, :columns] = random.normal(size=(matrices, len(row), columns))
     dense = np.zeros((size, size, matrices, padded(columns)))
     np.add.at(dense, (row, column), table[:, 1:].transpose(1, 0, 2))
-    parts = map(torch.from_numpy, (row, column, 1 + np.arange(len(row)), table))
+    parts = [torch.tensor(a, device=device) for a in (row, column, 1 + np.arange(len(row)), table)]
     return Operator.from_entries(size, *parts), dense.transpose(2, 3, 0, 1)
 
 
@@ -59,25 +60,19 @@ def test_a_matrix_that_is_no_generator(integrator, transposed):
 
 
 @pytest.mark.parametrize("columns", [1, 2, 3, 8, 11])
-@pytest.mark.parametrize("name", ["torch", "numba"])
+@pytest.mark.parametrize("name", ["torch", "numba", "triton"])
 def test_kernel_follows_the_recurrence(name, columns):
-    operator, dense = signed(37, columns)
+    device = torch.device(CARD if name == "triton" and pytest.importorskip("triton") else "cpu")
+    operator, dense = signed(37, columns, device=device)
     random, width = np.random.default_rng(2), padded(columns)
-    matrix, begin, last = np.array([1, 0, 1]), np.array([0, 2, 3, 6]), np.array([12, 6, 0])
-    abc, weights = random.uniform(-0.5, 0.5, (3, 3)), random.normal(size=(6, 13))
+    matrix, begin, last = np.array([1, 0, 1]), np.array([0, 2, 3, 6]), np.array([24, 6, 0])
+    abc, weights = random.uniform(-0.5, 0.5, (3, 3)), random.normal(size=(6, 25))
     weights[0, 4:] = 0
     terms = random.normal(size=(3, 2, 37, width))
-    zeros = [torch.zeros(shape, dtype=torch.float64) for shape in [(6, 37, width), (3, 13)]]
-    job = Recurrence(
-        operator,
-        matrix,
-        torch.tensor(abc),
-        begin,
-        torch.tensor(weights),
-        torch.tensor(terms),
-        *zeros,
-    )
-    kernel = kernels.recurrence(name, torch.device("cpu"))
+    arrays = abc, weights, terms, np.zeros((6, 37, width)), np.zeros((3, 25))
+    factors, *rest = (torch.tensor(array, device=device) for array in arrays)
+    job = Recurrence(operator, matrix, factors, begin, *rest)
+    kernel = kernels.recurrence(name, device)
     kernel(job, np.array([0, 0, 0]), np.array([6, 0, 0]))
     kernel(job, np.array([6, 0, 0]), last)
 
@@ -90,8 +85,8 @@ def test_kernel_follows_the_recurrence(name, columns):
             current, previous = a * product + b * current + c * previous, current
             sums += weights[owned, k, None] * current
             assert float(job.sizes[m, k]) == pytest.approx(np.abs(current).sum(), rel=1e-11)
-        np.testing.assert_allclose(job.sums[owned].mT.flatten(1), sums, rtol=1e-9, atol=1e-12)
-        np.testing.assert_allclose(job.terms[m, 0].T.ravel(), current, rtol=1e-9, atol=1e-12)
+        np.testing.assert_allclose(job.sums[owned].mT.flatten(1).cpu(), sums, rtol=1e-9, atol=1e-12)
+        np.testing.assert_allclose(job.terms[m, 0].T.ravel().cpu(), current, rtol=1e-9, atol=1e-12)
 
 
 @pytest.mark.parametrize("rho", [1e-6, 3.0, 400.0])

@@ -1,7 +1,10 @@
 """Interchangeable bodies of the engine's inner loops."""
 
+import os
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Literal, get_args
 
 import torch
@@ -10,7 +13,7 @@ from fsptorch.engine.kernels.recurrence import Kernel
 from fsptorch.engine.kernels.resolvent import Resolvent
 from fsptorch.errors import InputError, unknown
 
-KernelName = Literal["auto", "torch", "numba"]
+KernelName = Literal["auto", "torch", "numba", "triton"]
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,22 @@ def recurrence(name: KernelName, device: torch.device) -> Kernel:
 
 def resolvent(name: KernelName, device: torch.device) -> type[Resolvent]:
     """The named body of the implicit solve."""
-    body: type[Resolvent] = import_module(f"{__name__}.{_on(name, device)}_resolvent").Body
+    name = "numba" if _on(name, device) == "numba" else "torch"  # On CUDA it is all library calls.
+    body: type[Resolvent] = import_module(f"{__name__}.{name}_resolvent").Body
     return body
 
 
 def _on(name: KernelName, device: torch.device) -> KernelName:
     if name == "auto":
-        return "numba" if device.type == "cpu" else "torch"
-    if name == "numba" and device.type != "cpu":
-        raise InputError(f'kernel "numba" runs on the CPU, not on {device}. Use kernel="auto".')
+        return "numba" if device.type == "cpu" else "triton" if _has_triton() else "torch"
+    if name == "triton" and not _has_triton():
+        raise InputError('kernel "triton" needs the package triton. Install it, or use "auto".')
+    home = {"numba": "cpu", "triton": "cuda"}.get(name, device.type)
+    if device.type != home and not (name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"):
+        raise InputError(f'kernel "{name}" runs on {home}, not on {device}. Use kernel="auto".')
     return name
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None

@@ -23,8 +23,8 @@ class Resolvent(ABC):
 
     @staticmethod
     @abstractmethod
-    def costs(operator: Operator) -> tuple[float, float, float]:
-        """A factorisation and a solve, in operator products, and the bytes of one factor."""
+    def costs(operator: Operator, members: int) -> tuple[float, float, float]:
+        """A factorisation and a term, in operator products per member; and a factor's bytes."""
 
     @abstractmethod
     def solve(self, factor: Ints, z: Tensor, out: Tensor) -> None:

@@ -36,11 +36,13 @@ class Body(Resolvent):
             before = upper.copy_(middle @ upper)
 
     @staticmethod
-    def costs(operator: Operator) -> tuple[float, float, float]:
+    def costs(operator: Operator, members: int) -> tuple[float, float, float]:
         """From the numbers moved and the arithmetic; not measured."""
         size, columns = _block(operator), operator.table.shape[2]
         solve = 3 + size / columns
-        return solve * size / 4, solve, 24 * operator.size * size
+        # Each block row takes several calls, in which a GPU does a million rows of a product.
+        calls = 1e6 * (2 + operator.size / size) / max(operator.size * members, 30_000)
+        return solve * size / 4 + 3 * calls, solve + calls, 24 * operator.size * size
 
     def solve(self, factor: Ints, z: Tensor, out: Tensor) -> None:
         """Forward, then back."""

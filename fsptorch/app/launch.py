@@ -1,0 +1,56 @@
+"""The device and the processes of a run of the command."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fsptorch.engine.devices import as_device
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Where this process works.
+
+    Attributes:
+        device: Its device.
+        group: The processes that torchrun started, or None.
+    """
+
+    device: torch.device
+    group: Any = None
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the process that prints and writes."""
+        return self.group is None or self.group.rank() == 0
+
+    def __str__(self) -> str:
+        if self.device.type == "cuda":
+            place = f"the GPU {self.device} ({torch.cuda.get_device_name(self.device)})"
+        else:
+            place = f"the CPU, {torch.get_num_threads()} thread(s)"
+        return place + (f", as one of {self.group.size()} processes" if self.group else "")
+
+
+@contextmanager
+def launch(name: str) -> Iterator[Launch]:
+    """Take the named device, or for "auto" a GPU if there is one, and join torchrun's processes."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if not (dist.is_available() and dist.is_torchelastic_launched()):
+        yield Launch(as_device(name))
+        return
+    device = as_device(f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" else name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    # Gloo carries the messages even between GPUs: it notices a lost process at once.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Launch(device, dist.group.WORLD)
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,74 @@
+"""One call of each feature, given a device and a kernel. Devices must agree on the results."""
+
+import numpy as np
+import torch
+
+import fsptorch as ft
+from tests.catalogue import telegraph
+
+INDUCED = ft.Model(
+    [" -> N; k * u", "N -> C; e * N", "C -> ; g * C"], {"k": 2, "e": 1, "g": 0.7}, inputs={"u": 0.2}
+)
+DESIGNS = ft.Grid(
+    lambda off, dt: ft.Experiment(
+        [dt, 2 * dt, 3 * dt], 50, ["C"], {"u": ft.Steps({0.5: 1, off: 0})}
+    ),
+    off=[1, 2],
+    dt=[0.7, 1.5],
+)
+K = {"k": np.array([0.5, 3.0])}
+
+
+def _on(device, integrator):
+    return {"device": device, "method": ft.FSP(integrator=integrator)}
+
+
+def _solve(device, kernel):
+    solution = ft.solve(INDUCED, DESIGNS[0], K, **_on(device, ft.Automatic(kernel)))
+    return torch.stack(
+        [solution.mean("N + C"), solution.variance("C"), solution.marginal("N")[..., 1]]
+    )
+
+
+def _stiff(device, kernel):
+    model, experiment = telegraph(k_on=50, k_off=150, k_r=1), ft.Experiment([5, 30], 1, ["RNA"])
+    return ft.fisher(
+        model, experiment, free=["k_r", "gamma"], **_on(device, ft.ShiftInvert(kernel))
+    )
+
+
+def _runge_kutta(device, _):
+    return ft.solve(INDUCED, DESIGNS[0], K, **_on(device, ft.Torchdiffeq())).mean("C")
+
+
+def _generator(device, kernel):
+    exported = ft.generator(INDUCED, DESIGNS[0], K, **_on(device, ft.Automatic(kernel)))
+    return exported.matrix.to_dense() @ exported.start @ exported.states.double()
+
+
+def _rank(device, kernel):
+    ranking = ft.rank(
+        INDUCED,
+        DESIGNS,
+        {"k": ft.lognormal(2, 2)},
+        samples=4,
+        log=False,
+        earlier=[DESIGNS[0], np.eye(3)],
+        add_prior=True,
+        **_on(device, ft.Automatic(kernel)),
+    )
+    pair = ranking.by(ft.Ds(["k", "e"], average=0.3)).choose(2)
+    figures = [pair.score, pair.gain, pair.after["g"].median, len(pair.unlearnable)]
+    return torch.cat([ranking.scores, ranking.errors, ranking.scores.new_tensor(figures)])
+
+
+FEATURES = {
+    "solve": _solve,
+    "fisher": lambda device, kernel: ft.fisher(
+        INDUCED, DESIGNS, K, **_on(device, ft.Automatic(kernel))
+    ),
+    "stiff": _stiff,
+    "torchdiffeq": _runge_kutta,
+    "generator": _generator,
+    "rank": _rank,
+}
