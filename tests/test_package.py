@@ -6,6 +6,7 @@ import pytest
 
 import fsptorch as ft
 from fsptorch.app.study import Study
+from scripts.benchmarks.systems import toggle_study
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -17,17 +18,19 @@ def blocks(page, language):
 
 def loaded_by(code):
     command = [sys.executable, "-c", f"import sys; {code}; print(*sys.modules)"]
-    return set(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split())
+    return set(
+        subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout.split()
+    )
 
 
 def test_the_command_starts_without_torch():
     assert not {"torch", "numpy", "pydantic"} & loaded_by("import fsptorch.app.cli")
 
 
-def test_the_core_needs_none_of_the_commands_libraries():
-    loaded = loaded_by("from fsptorch import *")
+def test_the_core_and_the_gpu_check_need_none_of_the_commands_libraries():
+    loaded = loaded_by("from fsptorch import *; import scripts.benchmarks.gpu")
     assert "fsptorch.design.rank" in loaded
-    assert not {"typer", "pydantic", "matplotlib", "jinja2", "triton"} & loaded
+    assert not {"typer", "pydantic", "matplotlib", "jinja2", "triton", "pytest"} & loaded
 
 
 def test_public_names_are_documented():
@@ -49,5 +52,5 @@ def test_the_study_in_the_manual_runs(tmp_path):
 
 def test_the_toggle_study_runs_on_one_sample():
     ranking = Study.read(ROOT / "experiments/toggle.toml", samples=1).rank()
-    assert ranking.scores.shape == (672,)
+    assert list(ranking.space) == list(toggle_study().designs)
     assert ranking.best.gain > 2

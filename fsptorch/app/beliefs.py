@@ -44,6 +44,11 @@ def read_prior(section: Mapping[str, Any], parameters: Sequence[str], folder: Pa
                         f"give a belief, such as {{ median = 2, fold = 3 }}, not {given!r:.80}. "
                         "A known value belongs in model.parameters."
                     )
+                if isinstance(given, list) and len(given) == 2:
+                    raise InputError(
+                        'for a range, write { distribution = "LogUniform", low = …, high = … }. '
+                        "For just two samples, use a table."
+                    )
                 beliefs[names] = _law(given) if isinstance(given, dict) else given
     return Prior(beliefs)
 

@@ -21,7 +21,7 @@ def render(result: Result) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     # A name with $ in it is text, and the browser has fonts for any script.
     with mpl.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": ""}):
-        landscape = [_image(figure) for figure in plots.landscape(result.ranking)]
+        landscape = [_image(figure) for figure in plots.landscape(result.ranking) if result.top]
         ellipses = _image(plots.ellipses(result.answer))
     return environment.from_string(template).render(
         study=result.study,

@@ -21,7 +21,7 @@ class Result:
     """A study's ranking, and the choices made from it.
 
     Attributes:
-        top: The best single experiments.
+        top: The best single experiments, if one alone tells anything.
         sets: If several experiments were asked for, the "greedy" and the "simultaneous" choice.
     """
 
@@ -36,12 +36,12 @@ class Result:
         count = study.file.design.choose
         ways = ["greedy", "simultaneous"] if count > 1 else []
         sets = {way: ranking.choose(count, greedy=way == "greedy") for way in ways}
-        return cls(study, ranking, ranking.top(), sets)
+        return cls(study, ranking, [] if sets and ranking.needs_several else ranking.top(), sets)
 
     @property
     def answer(self) -> Choice:
         """What to run."""
-        return self.sets.get("simultaneous", self.top[0])
+        return self.sets.get("simultaneous") or self.top[0]
 
     def to_json(self) -> str:
         """Strict JSON: a number that is not finite is the text "Infinity", "-Infinity" or "NaN"."""

@@ -43,7 +43,7 @@ class ExperimentSection(Section):
 
     name: str | None = None
     times: Any
-    cells: Any = 1
+    cells: Any
     observe: _Texts
     inputs: dict[str, Any] = {}
 

@@ -38,8 +38,9 @@ def summarise(result: Result) -> list[Passage]:
 
 def _recommendation(result: Result) -> Passage:
     answer, unit = result.answer, result.study.model.time_unit
-    notes = [_protocol(experiment, unit) for experiment in answer.experiments]
-    typical = "the median design" + f" run {len(notes)} times" * (len(notes) > 1)
+    notes = [_protocol(experiment, unit) for experiment in dict.fromkeys(answer.experiments)]
+    count = len(answer.indices)
+    typical = f"a typical choice of {count}" if count > 1 else "the median design"
     if math.isfinite(answer.gain) and len(result.study.designs) > 1:
         notes.append(f"That gives {answer.gain:.3g} times the information of {typical}.")
     elif math.isinf(answer.gain):
@@ -66,9 +67,11 @@ def _protocol(experiment: Experiment, unit: str | None) -> str:
 
 
 def _best(result: Result) -> Passage:
+    if not result.top:
+        return Passage("Best single experiments", notes=["None is enough by itself."])
     ranking, first = result.ranking, result.top[0]
     samples = len(ranking.merits)
-    rows = [[str(choice)[1:-1], _score(choice), f"{choice.gain:.3g}"] for choice in result.top]
+    rows = [[str(choice)[1:-1], _score(choice), _gain(choice)] for choice in result.top]
     table = [["design", first.label, "gain"], *rows]
     if samples > 1:
         table[0].append("beats the first in")
@@ -109,11 +112,25 @@ def _ranges(result: Result) -> Passage:
         "×2 means from half to twice the value. Median, and 90th percentile, over the prior.",
         "This is cell sampling error, if the model is right. Both count the prior's information.",
     ]
+    if earlier := result.study.earlier:
+        cells = sum(sum(experiment.cells) for experiment in earlier)
+        notes.append(
+            f"Both also count {len(earlier)} earlier experiment(s), of {cells:,.0f} cells."
+        )
+    if fixed := [name for name in result.ranking.theta if name not in result.ranking.free]:
+        notes.append(
+            f"{', '.join(fixed)}: uncertain in the prior but not free, so taken as known when the "
+            'data are fitted. If not, make it free, and use criterion "Ds" with `interest`.'
+        )
     return Passage("Expected 95% range of each parameter, as a fold change", table, notes)
 
 
 def _score(choice: Choice) -> str:
     return f"{choice.score:.5g}" + f" ± {choice.error:.2g}" * math.isfinite(choice.error)
+
+
+def _gain(choice: Choice) -> str:
+    return f"{choice.gain:.3g}" if math.isfinite(choice.gain) else "–"
 
 
 def _fold(fold: float) -> str:
@@ -122,5 +139,5 @@ def _fold(fold: float) -> str:
     if fold > 1e6:
         return "unknown"
     if fold >= 2:
-        return f"×{fold:.3g}" if fold < 100 else f"×{fold:,.0f}"
+        return f"×{fold:#.3g}" if fold < 99.9 else f"×{fold:,.0f}"
     return f"×{fold:.{1 - math.floor(math.log10(max(fold - 1, 1e-6)))}f}"  # Two digits of excess.

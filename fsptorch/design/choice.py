@@ -1,5 +1,6 @@
 """One or more chosen experiments, and what to expect from them."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -63,7 +64,7 @@ class Choice:
         score: The criterion, averaged over the prior.
         error: Its Monte Carlo standard error.
         label: What the score is.
-        gain: How many times the information of the median design, run as often, they give.
+        gain: How many times the information of a typical choice of as many they give.
         blind: The number of directions left out of the score, since nothing on offer informs them.
         proven: Whether no other choice of as many designs scores higher on these samples.
         information: (sample, free, free), their own, free of units.
@@ -100,7 +101,10 @@ class Choice:
         return unlearnable(self.knowledge.earlier + self.information, self.knowledge.free)
 
     def __str__(self) -> str:
-        return " and ".join(f"({describe(settings)})" for settings in self.settings)
+        runs = Counter(map(describe, self.settings))
+        return " and ".join(
+            f"{count} × " * (count > 1) + f"({text})" for text, count in runs.items()
+        )
 
     def __repr__(self) -> str:
         error = "" if self.error != self.error else f" ± {self.error:.2g}"

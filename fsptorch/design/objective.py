@@ -1,6 +1,7 @@
 """The score of sets of designs, from their Fisher matrices."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -8,15 +9,18 @@ from torch import Tensor
 
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import checkpoint, parallel_map
-from fsptorch.errors import InputError
 from fsptorch.information.criteria import Criterion
 
 CHUNK = 500_000  # Numbers held at once, whatever the size of the search.
+_FLOOR = 1e-13  # Of the largest information on offer in the sample.
 
 
 @dataclass(frozen=True)
 class Objective:
     """A criterion over prior samples. A set's matrices are added within each sample.
+
+    A sample in which a set is singular must count against it without making its score infinite,
+    so a zero eigenvalue counts as a floor that is far below any real one.
 
     Attributes:
         criterion: The criterion.
@@ -24,7 +28,8 @@ class Objective:
         information: (sample, design, free, free), free of units.
         base: (sample, free, free), the information that is added to every set.
         units: (sample, free) to score on the linear scale, else None.
-        blind: How many of the weakest directions are left out, since no set informs them.
+        blind: How many of the weakest directions are left out, since no set informs them
+            in any sample.
     """
 
     criterion: Criterion
@@ -37,7 +42,7 @@ class Objective:
     @property
     def directions(self) -> int:
         """How many directions the score covers."""
-        return self.criterion.directions(self.free) - self.blind
+        return max(self.criterion.directions(self.free) - self.blind, 1)
 
     @property
     def singles(self) -> Ints:
@@ -51,8 +56,14 @@ class Objective:
     def merit_of(self, matrices: Tensor) -> Tensor:
         """(sample, set), from (sample, set, free, free)."""
         units = None if self.units is None else self.units[:, None]
-        eigenvalues = self.criterion.eigenvalues(matrices, self.free, units)
-        return self.criterion.merit(eigenvalues[..., self.blind :])
+        eigenvalues = self.criterion.eigenvalues(matrices, self.free, units, self.floor)
+        return self.criterion.merit(eigenvalues[..., -self.directions :])
+
+    @cached_property
+    def floor(self) -> Tensor:
+        """(sample, 1, 1), the same for all sets."""
+        own, base = (f.diagonal(dim1=-2, dim2=-1).sum(-1) for f in (self.information, self.base))
+        return (_FLOOR * (own.amax(1) + base)).clamp_min(1e-100)[:, None, None]
 
     def merits(self, sets: Ints) -> Tensor:
         """(sample, set)."""
@@ -61,30 +72,28 @@ class Objective:
             checkpoint()
             return self.merit_of(self.total(part))
 
-        parts = min(len(sets), 1 + sets.size * self.base.numel() // CHUNK)
-        workers = parts if self.base.device.type == "cpu" else 1
-        return torch.cat(parallel_map(part_of, np.array_split(sets, parts), workers), 1)
+        workers = len(sets) if self.base.device.type == "cpu" else 1
+        return torch.cat(parallel_map(part_of, self._parts(sets), workers), 1)
+
+    def _parts(self, sets: Ints) -> list[Ints]:
+        return np.array_split(sets, min(len(sets), 1 + sets.size * self.base.numel() // CHUNK))
 
     def scores(self, sets: Ints) -> Tensor:
         """(set,)."""
         return self.criterion.score(self.merits(sets))
 
-    def worthless(self, scores: Tensor) -> bool:
-        """Whether none is better than a singular matrix's."""
-        return bool(
-            scores.max() <= self.criterion.score(scores.new_tensor([self.criterion.worthless]))
-        )
+    def nullity(self, matrices: Tensor) -> Tensor:
+        """How many directions are not informed; (sample, set), from (sample, set, free, free)."""
+        return (self.criterion.eigenvalues(matrices, self.free) == 0).sum(-1)
 
-    def sighted(self, sets: Ints) -> tuple["Objective", Tensor]:
-        """The objective with the fewest blind directions that lets a set score, and the merits."""
-        for blind in range(self.criterion.directions(self.free)):
-            objective = replace(self, blind=blind)
-            merits = objective.merits(sets)
-            if not self.worthless(self.criterion.score(merits)):
-                return objective, merits
-        wanted = getattr(self.criterion, "interest", self.free)
-        raise InputError(
-            f"no design can tell anything about {', '.join(wanted)}: what is measured does not "
-            "depend on that, or only together with other free parameters. Change `observe`, the "
-            "times or the inputs, or leave fewer parameters free."
-        )
+    @property
+    def hopeless(self) -> int:
+        """How many directions even all the designs together inform in no sample."""
+        return int(self.nullity((self.information.sum(1) + self.base)[:, None]).min())
+
+    def sighted(self, sets: Ints) -> "Objective":
+        """The objective that is blind in as many directions as all these sets are."""
+        blind = len(self.free)
+        for part in self._parts(sets):
+            blind = blind and min(blind, int(self.nullity(self.total(part)).min()))
+        return replace(self, blind=blind)

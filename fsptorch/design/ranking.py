@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fsptorch.design import sets
@@ -18,6 +17,7 @@ from fsptorch.information.criteria import Criterion
 from fsptorch.model.values import as_whole
 
 MAX_EXPERIMENTS = 20
+_DRAWS = 255
 
 
 class Ranking:
@@ -43,8 +43,9 @@ class Ranking:
     ) -> None:
         self.space, self.free, self.theta, self.failed = space, objective.free, theta, failed
         self._knowledge = knowledge
-        self._objective, self.merits = objective.sighted(objective.singles)
-        self.criterion = objective.criterion
+        self._objective, self.criterion = objective.sighted(objective.singles), objective.criterion
+        self._check_sight(replace(objective, blind=objective.hopeless), "no design or set of them")
+        self.merits = self._objective.merits(objective.singles)
         self.scores = self.criterion.score(self.merits)
         self.errors = self.criterion.error(self.merits)
 
@@ -55,6 +56,11 @@ class Ranking:
         return (
             matrices if units is None else matrices / (units[..., None] * units[:, None])[:, None]
         )
+
+    @property
+    def needs_several(self) -> bool:
+        """Whether no single design tells anything that the criterion counts, though sets do."""
+        return self._objective.blind == self.criterion.directions(self.free)
 
     @cached_property
     def best(self) -> Choice:
@@ -90,14 +96,36 @@ class Ranking:
         return Ranking(self.space, objective, self._knowledge, self.theta, self.failed)
 
     def wins(self, design: int, other: int) -> int:
-        """The number of prior samples in which one design beats another."""
-        return int((self.merits[:, design] > self.merits[:, other]).sum())
+        """The number of prior samples in which one design beats another, given their indices."""
+        one, two = (as_whole(i, "an index", 0, len(self.space) - 1) for i in (design, other))
+        return int((self.merits[:, one] > self.merits[:, two]).sum())
+
+    def _check_sight(self, objective: Objective, subject: str) -> None:
+        if objective.blind == self.criterion.directions(self.free):
+            wanted = ", ".join(getattr(self.criterion, "interest", self.free))
+            raise InputError(
+                f"{subject} can tell anything about {wanted}: what is measured does not depend on "
+                "that, or only together with other parameters. Choose more experiments, or "
+                "change `observe`, the times, the cells or the inputs."
+            )
+
+    def _gain(self, objective: Objective, chosen: Ints, score: Tensor) -> float:
+        """Against the median design, or the median of random sets of as many."""
+        if len(chosen) == 1:
+            others, scores = objective.singles, self.scores
+        else:
+            others = np.random.default_rng(0).integers(len(self.space), size=(_DRAWS, len(chosen)))
+            scores = objective.scores(others)
+        typical = int(scores.argsort(stable=True)[len(scores) // 2])
+        own, usual = (objective.sighted(each[None]).blind for each in (chosen, others[typical]))
+        if max(own, usual) > objective.blind:
+            return np.inf if own < usual else 0.0 if own > usual else np.nan
+        return float(self.criterion.gain(score, scores[typical], objective.directions))
 
     def _choice(self, objective: Objective, chosen: Ints, proven: bool) -> Choice:
+        self._check_sight(objective, f"no choice of {len(chosen)} experiment(s)")
         criterion, merits = objective.criterion, objective.merits(chosen[None])[:, 0]
-        typical = int(self.scores.argsort(stable=True)[len(self.scores) // 2])
-        score, usual = criterion.score(merits), objective.scores(np.full((1, len(chosen)), typical))
-        gain = criterion.gain(score, usual[0], objective.directions)
+        score = criterion.score(merits)
         return Choice(
             indices=tuple(chosen.tolist()),
             settings=tuple(self.space.settings[i] for i in chosen),
@@ -105,7 +133,7 @@ class Ranking:
             score=float(score),
             error=float(criterion.error(merits)),
             label=criterion.label,
-            gain=float(torch.inf if objective.worthless(usual) and score > usual else gain),
+            gain=self._gain(objective, chosen, score),
             blind=objective.blind,
             proven=proven,
             information=objective.information[:, chosen].sum(1),
@@ -114,7 +142,8 @@ class Ranking:
 
     def __repr__(self) -> str:
         head = f"Ranking of {self.space!r}, on {len(self.merits):,} prior sample(s)"
-        return "\n  ".join([head, *(repr(choice).removeprefix("Choice ") for choice in self.top())])
+        top = [] if self.needs_several else self.top()
+        return "\n  ".join([head, *(repr(choice).removeprefix("Choice ") for choice in top)])
 
 
 def as_criterion(criterion: object) -> Criterion:

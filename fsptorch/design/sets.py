@@ -20,27 +20,22 @@ def greedy(objective: Objective, count: int) -> tuple[Objective, Ints]:
     """Add, each time, the design that helps most given those already chosen."""
     chosen = np.empty(0, np.int64)
     for _ in range(count):
-        objective, merits = objective.sighted(_extended(objective, chosen))
-        chosen = np.append(chosen, int(objective.criterion.score(merits).argmax()))
+        sets = _extended(objective, chosen)
+        objective = objective.sighted(sets)
+        chosen = sets[int(objective.scores(sets).argmax())]
     return objective, chosen
 
 
 def simultaneous(objective: Objective, count: int) -> tuple[Objective, Ints, bool]:
     """The best set found, and whether every other set was ruled out."""
-    objective, chosen = greedy(objective, count)
-    chosen, proven = _best_from(objective, chosen)
+    objective, start = greedy(objective, count)
     # Another set may inform a direction that the greedy one leaves blind.
-    while objective.blind:
-        keener = replace(objective, blind=objective.blind - 1)
-        everything = objective.information.sum(1, keepdim=True) + objective.base[:, None]
-        if keener.worthless(keener.criterion.score(keener.merit_of(everything))):
+    for blind in range(min(objective.hopeless, objective.blind), objective.blind + 1):
+        keener = replace(objective, blind=blind)
+        chosen, proven = _best_from(keener, start)
+        if keener.sighted(chosen[None]).blind <= blind:
             break
-        other, proven_too = _best_from(keener, chosen)
-        if keener.worthless(keener.scores(other[None])):
-            proven &= proven_too
-            break
-        objective, chosen, proven = keener, other, proven_too
-    return objective, np.sort(chosen), proven
+    return keener, np.sort(chosen), proven
 
 
 def _extended(objective: Objective, chosen: Ints) -> Ints:
@@ -97,13 +92,14 @@ def _branch_and_bound(objective: Objective, sets: Ints, chosen: Ints) -> tuple[I
 @torch.inference_mode(False)
 def _upper_bounds(objective: Objective, pivot: Ints, sets: Ints) -> Tensor:
     """The merit is concave in F, so its tangent at a set lies above it, and is a sum by design."""
+    if objective.blind:  # Leaving out eigenvalues spoils concavity.
+        return objective.base.new_full((len(sets),), torch.inf)
     with torch.enable_grad():
-        at = objective.total(pivot[None]).requires_grad_()
+        # The ridge lifts the tangent clear of the floor, where the merit is not concave.
+        ridge = (1e4 * objective.floor).expand(-1, -1, len(objective.free)).diag_embed()
+        at = (objective.total(pivot[None]) + ridge).requires_grad_()
         merit = objective.merit_of(at)
         (slope,) = torch.autograd.grad(merit.sum(), at)
-    # Dropping eigenvalues, or rounding one to zero, spoils concavity.
-    if objective.blind or (merit <= objective.criterion.worthless).any():
-        return merit.new_full((len(sets),), torch.inf)
     worth = torch.einsum("sij,sdij->sd", slope[:, 0], objective.information)
     offset = merit.detach() - worth[:, pivot].sum(1, keepdim=True)
     if objective.criterion.average == "default":  # A mean of sums is the sum of the means.

@@ -1,6 +1,7 @@
 """The experiments that could be run."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from inspect import signature
 from itertools import product
 from math import prod
 from typing import Any
@@ -47,6 +48,10 @@ class Grid(Space):
     def __init__(self, build: Callable[..., Experiment | None], /, **axes: Iterable[Any]) -> None:
         if not callable(build):
             raise InputError(f"Grid takes a function that makes an experiment, not {build!r:.80}.")
+        try:
+            signature(build).bind(**axes)
+        except TypeError as error:
+            raise InputError(f"the grid's variables do not suit its function: {error}.") from None
         values = {name: _axis(name, axis) for name, axis in axes.items()}
         check_size(prod(map(len, values.values())))
         super().__init__(_combinations(build, values))

@@ -9,7 +9,6 @@ from torch import Tensor
 from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 
 ROUNDING = 2.0**-52
-FINEST_CANCELLING = 1e-14  # Rounding bars a finer tolerance wherever terms cancel.
 
 
 @dataclass(frozen=True)

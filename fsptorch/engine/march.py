@@ -137,7 +137,7 @@ class March:
             spans.append(offer.span)
         if np.isinf(price).any():
             raise LimitError(
-                "this integrator lacks the accuracy or the memory. Use the default one."
+                "this integrator needs more memory than it may use. Use the default one."
             )
         number = int(best.min())
         return number, best == number, spans[number][best == number]
@@ -165,16 +165,3 @@ def _widths_moved(old: Tensor, new: Tensor) -> Floats:
     """How far each member moved, as if it were a bell curve, in standard deviations."""
     apart = (new - old).abs().sum(1) / (new.abs() + old.abs()).sum(1).clamp_min(1e-300)
     return 2.5 * np.arctanh(apart.cpu().numpy().clip(1e-12, 1 - 1e-12))
-
-
-def integrate(
-    operator: Operator, z: Tensor, times: Floats, integrator: Integrator, tolerance: float
-) -> Tensor:
-    """Solve dz[b]/dt = A[b] z[b]; `times` is (b, time), and the result (b, time, row, column)."""
-    march = March(z.clone(), times, integrator, tolerance)
-    result = torch.empty(*times.shape, *z.shape[1:], dtype=z.dtype, device=z.device)
-    while len(march.live):
-        attempt = march.attempt(operator, np.arange(len(z)))
-        outputs = march.accept(attempt, attempt.accurate)
-        result[attempt.members[attempt.owner[outputs]], attempt.stop[outputs]] = attempt.z[outputs]
-    return result

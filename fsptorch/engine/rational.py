@@ -3,6 +3,9 @@
 R has its real spectrum in (0, 1], and exp(hA) = f(R) with f(r) = exp((h / γ)(1 − 1 / r)). About
 thirty terms of f's Chebyshev series serve any stiffness, and f(0) = 0 makes the step L-stable.
 What limits a step is how far z travels: then the terms grow, as they do in `series`.
+
+The terms cancel, which leaves in each row a noise in proportion to that row's largest term. For a
+finer tolerance than that, a step must be so short that each row stands well above its own noise.
 """
 
 from dataclasses import dataclass
@@ -13,7 +16,6 @@ from torch import Tensor
 
 from fsptorch.engine import kernels
 from fsptorch.engine.integrator import (
-    FINEST_CANCELLING,
     ROUNDING,
     Offer,
     Outcome,
@@ -30,6 +32,8 @@ _USUAL_TERMS = 38
 _MOST_TERMS = 96
 _ROUND = 8  # Terms that are kept, to be added to the sums by one matrix product.
 _TIME_RATIO = 12  # One series serves times this far apart.
+_FINEST = 1e-13  # To which the series is summed.
+_CLEARANCE = 1e-3  # Below that, the least share of a row's largest term that its result must keep.
 _TRAVEL = 6.0  # A step may last as long as z lately took to move by this many widths.
 
 
@@ -51,7 +55,7 @@ class ShiftInvert(UsesKernel, Stepper):
             return Offer(span, np.full(len(span), np.inf))
         body = kernels.resolvent(self.kernel, outlook.operator.table.device)
         factorise, solve, size = body.costs(outlook.operator, len(span))
-        wanted &= outlook.tolerance >= FINEST_CANCELLING and size * len(span) <= outlook.room / 2
+        wanted &= size * len(span) <= outlook.room / 2
         sharing = np.bincount(outlook.matrix)[outlook.matrix]
         cost = factorise / np.sqrt(sharing) + _USUAL_TERMS * solve
         return Offer(span, np.where(wanted, cost, np.inf))
@@ -128,6 +132,7 @@ def _sum(
     bound = np.maximum(bound, np.roll(bound, -1, 1) * (np.arange(_MOST_TERMS) < _MOST_TERMS - 1))
     unit = torch.linalg.vector_norm(z, 1, (1, 2)).clamp_min(1e-300)
     growth, settled = np.zeros(len(z)), np.zeros(len(z), bool)
+    fine, peak = tolerance < _FINEST, z.new_zeros(z.shape[:2])
     for done in range(0, _MOST_TERMS, _ROUND):
         checkpoint()
         for k in range(max(done, 1), done + _ROUND):
@@ -140,11 +145,19 @@ def _sum(
         sums.baddbmm_(now[0], terms.flatten(2).transpose(0, 1))
         leading.baddbmm_(now[1], terms[..., 0].transpose(0, 1))
         size = (terms[-2:].abs().sum((2, 3)).amax(0) / unit).cpu().numpy()
-        settled, growth = _judge(size, bound[:, done + _ROUND - 1 :], settled, growth, tolerance)
+        if fine:
+            peak = peak.maximum(terms.abs().sum(3).amax(0))
+        rest = bound[:, done + _ROUND - 1 :]
+        settled, growth = _judge(size, rest, settled, growth, max(tolerance, _FINEST))
         if (settled | (growth > 1)).all():
             break
     result = sums.view(*sums.shape[:2], *z.shape[1:])
     result[..., 0] = leading
+    if fine:
+        drowned = (peak[:, None] - result.abs().sum(3) / _CLEARANCE).clamp_min(0).sum(2)
+        drowned = (drowned * on_device[0].any(2)).amax(1) / unit
+        settled &= drowned.cpu().numpy() * _FINEST <= tolerance
+        growth = growth.clip(min=0.3)
     return result, done + _ROUND, np.where(settled, growth, np.inf)
 
 
@@ -154,6 +167,5 @@ def _judge(
     """Which members have converged, given their latest term's size and the weights from it on."""
     size = np.nan_to_num(size, nan=1e100).clip(max=1e100)
     growth = np.where(settled, growth, np.maximum(growth, size * ROUNDING / tolerance))
-    return settled | (
-        3 * size * bound[:, 1:_ROUND].sum(1) + 1e-3 * size * bound[:, 0] < tolerance
-    ), growth
+    left = size * (3 * bound[:, 1:_ROUND].sum(1) + 1e-3 * bound[:, 0])
+    return settled | (left < tolerance), growth

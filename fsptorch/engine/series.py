@@ -15,7 +15,6 @@ import torch
 from fsptorch.engine import kernels
 from fsptorch.engine.cutoff import rounding, terms_needed
 from fsptorch.engine.integrator import (
-    FINEST_CANCELLING,
     ROUNDING,
     Offer,
     Outcome,
@@ -29,6 +28,7 @@ from fsptorch.engine.operator import Floats, Ints, Mask
 from fsptorch.engine.weights import series_weights
 
 _MOST_OUTPUTS = 8  # One series serves this many times; more would fall out of cache.
+_FINEST_CHEBYSHEV = 1e-14  # Its terms cancel, so rounding bars anything finer.
 _FIRST_REACH = 300.0
 _LEAST_REACH = 80.0  # Below this, Chebyshev takes more products per unit time than uniformization.
 _LONGEST_REACH = 250_000.0
@@ -66,7 +66,7 @@ class _Series(UsesKernel, Stepper):
         kernel = kernels.recurrence(self.kernel, request.z.device)
         products, sizes, converged = _sum(job, kernel, weights, chebyshev, request.tolerance)
 
-        allowed = max(request.tolerance, FINEST_CANCELLING) / ROUNDING + rho
+        allowed = max(request.tolerance, _FINEST_CHEBYSHEV) / ROUNDING + rho
         limit = np.maximum(allowed / (30 * np.sqrt(rho + 1)), 30)
         factor, safe = rounding(weights, sizes, products, limit)
         accurate = converged & (factor < np.where(chebyshev, allowed, np.inf))
@@ -81,7 +81,7 @@ class Chebyshev(_Series):
     """A Chebyshev series, or uniformization where that is cheaper or more exact."""
 
     def _uses_chebyshev(self, reach: Floats, tolerance: float) -> Mask:
-        return (reach >= _LEAST_REACH) & (tolerance >= FINEST_CANCELLING)
+        return (reach >= _LEAST_REACH) & (tolerance >= _FINEST_CHEBYSHEV)
 
 
 @dataclass(frozen=True)

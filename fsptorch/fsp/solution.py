@@ -44,7 +44,7 @@ class Solution:
 
     def marginal(self, *species: str) -> Tensor:
         """The joint distribution of some species, (*batch, time, count, ...), counting from 0."""
-        counts = self._counts(species)
+        counts = self._counts([name for each in species for name in as_texts(each, "species")])
         sizes, leading = (counts.amax(0) + 1).tolist(), self.probability.shape[:-1]
         if np.prod([*leading, *sizes], dtype=float) > _LARGEST_ARRAY:
             raise LimitError(

@@ -82,19 +82,18 @@ class _Distributions(Reader):
     def __call__(self, snapshots: Snapshots) -> None:
         problem, z = self.task.problem, snapshots.z
         tolerance, p = problem.method.tolerance, z[..., 0].clamp_min(0)
-        astray = snapshots.loss[:, 0, 0] + problem.step_tolerance
+        lost = snapshots.loss[:, 0, 0]
+        astray = lost + problem.step_tolerance
         doubt = astray / tolerance
         for counts in torch.from_numpy(snapshots.states.T).to(z):
             mean, variance = moments(p, counts)
             # What went astray would be about as far from the mean as the set's edge, or beyond.
-            far = 1 + 1.5 * torch.maximum(counts.max() - mean, mean - counts.min())
+            far = 1.5 * ((counts - mean[:, None]).abs() * (z[..., 0] != 0)).amax(1) + (lost > 0)
             # Near zero, the standard deviation is held to an absolute error.
             slack = 10 * tolerance * variance.sqrt() + 1e-3 * tolerance
             allowed = slack * torch.maximum(variance.sqrt(), slack)
             doubt = doubt.maximum(astray * far**2 / allowed)
             doubt = doubt.maximum(astray * far / (10 * tolerance * mean + 1e-3 * tolerance))
-        # At the start itself nothing has been integrated.
-        doubt[(snapshots.loss[:, 0, 0] == 0) & (p.amax(1) == 1) & ((p > 0).sum(1) == 1)] = 0
         self.parts.append((replace(snapshots, z=p[..., None]), doubt.cpu().numpy()))
 
     def finish(self) -> Floats:

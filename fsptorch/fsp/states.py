@@ -29,7 +29,8 @@ class Moves:
         self.model = model
         self.followed = np.ones(len(model.species), bool) if wanted is None else wanted.copy()
         needs = np.array([[name in reads for name in model.species] for reads in model.reads])
-        needs |= model.stoichiometry < 0  # So that a count that would go negative is seen.
+        # A count that is used up, unseen by the rate, may go negative, which has to be noticed.
+        self.followed |= ((model.stoichiometry < 0) & ~needs).any(0)
         for _ in model.species:
             self.followed |= needs[(model.stoichiometry * self.followed).any(1)].any(0)
         groups: dict[tuple[int, ...], list[int]] = {}

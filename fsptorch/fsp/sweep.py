@@ -129,7 +129,8 @@ class Sweep:
         if task.problem.leak < _FINEST_LEAK:
             raise LimitError(
                 f"the result does not settle {task.problem.batch.describe(samples[0])}: it rests "
-                f"on probabilities below {_FINEST_LEAK:.0e}. Look for a rate of extreme size."
+                f"on probabilities below {_FINEST_LEAK:.0e}. Look for a rate of extreme size, "
+                "or a free parameter that sets the largest count, as N does in k * (N - X)."
             )
         leak = task.problem.leak / min(1e12, 10 * np.nan_to_num(doubt, nan=1e12, posinf=1e12).max())
         tree = Tree(task.problem.moves.model, [self.experiments[e] for e in experiments])

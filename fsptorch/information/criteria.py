@@ -27,7 +27,6 @@ class Criterion(ABC):
     _: KW_ONLY
     average: Literal["default", "mean"] | float = "default"
     logarithmic: ClassVar[bool] = False
-    worthless: ClassVar[float] = -torch.inf  # The merit of a singular matrix.
 
     def __post_init__(self) -> None:
         quantile = isinstance(self.average, float) and 0 < self.average < 1
@@ -42,6 +41,7 @@ class Criterion(ABC):
         matrix = information if isinstance(information, Tensor) else as_tensor(information, "F")
         if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2] or not matrix.isfinite().all():
             raise InputError(f"F must be finite and (..., n, n); its shape is {(*matrix.shape,)}.")
+        free = as_texts(free, "free")
         if free and len(free) != matrix.shape[-1]:
             raise InputError(f"free has {len(free)} names, but F has {matrix.shape[-1]} rows.")
         diagonal = matrix.detach().double().diagonal(dim1=-2, dim2=-1)
@@ -50,9 +50,28 @@ class Criterion(ABC):
         merit = self.merit(self.eigenvalues(balanced, free, units))
         return merit.exp() if self.logarithmic else merit
 
-    def eigenvalues(self, matrix: Tensor, free: Sequence[str], units: Tensor | None) -> Tensor:
-        """Those of F / (units unitsᵀ), ascending, given F free of units. Rounding counts as 0."""
-        return _eigenvalues(matrix, units, None)
+    def eigenvalues(
+        self,
+        matrix: Tensor,
+        free: Sequence[str],
+        units: Tensor | None = None,
+        floor: Tensor | float = 0.0,
+    ) -> Tensor:
+        """Those of F / (units unitsᵀ), ascending, given F free of units.
+
+        Those that are only rounding become the floor, (..., 1), before the units are applied.
+        """
+        kept, part = self._part(matrix, free)
+        values = torch.linalg.eigvalsh(part)
+        size = matrix.diagonal(dim1=-2, dim2=-1)[..., kept].sum(-1, keepdim=True)
+        values = values.where(values > NULL * size, floor)
+        if units is None:
+            return values
+        return _rescaled(part, values.detach(), units[..., kept]).where(values > 0, 0)
+
+    def _part(self, matrix: Tensor, free: Sequence[str]) -> tuple[list[int] | slice, Tensor]:
+        """The parameters that count, and the information on them."""
+        return slice(None), matrix
 
     def directions(self, free: Sequence[str]) -> int:
         """How many eigenvalues there are."""
@@ -131,23 +150,19 @@ class Ds(D):
             raise InputError("Ds needs the names of F's rows: call it as criterion(F, free=[...]).")
         return len(as_selection(self.interest, "interest", "free parameter", free))
 
-    def eigenvalues(self, matrix: Tensor, free: Sequence[str], units: Tensor | None) -> Tensor:
-        """Those of the Schur complement."""
+    def _part(self, matrix: Tensor, free: Sequence[str]) -> tuple[list[int] | slice, Tensor]:
+        """The Schur complement."""
         self.directions(free)
         kept = [free.index(name) for name in self.interest]
         rest = [i for i in range(len(free)) if i not in kept]
         own, cross = matrix[..., kept, :][..., kept], matrix[..., rest, :][..., kept]
         inverse = torch.linalg.pinv(matrix[..., rest, :][..., rest], rtol=NULL, hermitian=True)
-        size = own.diagonal(dim1=-2, dim2=-1).amax(-1, keepdim=True)
-        schur = own - cross.mT @ inverse @ cross
-        return _eigenvalues(schur, None if units is None else units[..., kept], size)
+        return kept, own - cross.mT @ inverse @ cross
 
 
 @dataclass(frozen=True)
 class E(Criterion):
     """The smallest eigenvalue of F: the worst-known combination, as well known as can be."""
-
-    worthless: ClassVar[float] = 0.0
 
     def merit(self, eigenvalues: Tensor) -> Tensor:
         """The least λ."""
@@ -171,20 +186,15 @@ class A(Criterion):
         return other / score
 
 
-def _eigenvalues(matrix: Tensor, units: Tensor | None, size: Tensor | None) -> Tensor:
-    values: Tensor = torch.linalg.eigvalsh(matrix)
-    real = values > NULL * (values[..., -1:] if size is None else size).abs()
-    if units is not None:
-        # A factor's singular values keep small eigenvalues that badly matched units would lose.
-        with torch.no_grad():
-            vectors = torch.linalg.eigh(matrix).eigenvectors
-            factor = vectors * values.where(real, 0).sqrt()[..., None, :] / units[..., None]
-            axes, singular, _ = torch.linalg.svd(factor)
-            axes = axes.flip(-1) / units[..., None]
-        # This is zero, but carries the gradient, which that of `eigh` cannot where two λ agree.
-        change = (axes * ((matrix - matrix.detach()) @ axes)).sum(-2)
-        values = singular.flip(-1) ** 2 + change
-    return values.where(real, 0)
+def _rescaled(matrix: Tensor, values: Tensor, units: Tensor) -> Tensor:
+    """The eigenvalues of matrix / (units unitsᵀ), given the matrix's own."""
+    # A factor's singular values keep small eigenvalues that badly matched units would lose.
+    vectors = torch.linalg.eigh(matrix.detach()).eigenvectors
+    axes, singular, _ = torch.linalg.svd(vectors * values.sqrt()[..., None, :] / units[..., None])
+    axes = axes.flip(-1) / units[..., None]
+    # This is zero, but carries the gradient, which that of `eigh` cannot where two λ agree.
+    change = (axes * ((matrix - matrix.detach()) @ axes)).sum(-2)
+    return singular.flip(-1) ** 2 + change
 
 
 def _order_statistic(values: Tensor, share: float) -> Tensor:

@@ -47,7 +47,7 @@ def _describe(names: list[str], nulls: list[Floats]) -> str:
     listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
     rows = _echelon(np.eye(len(names)) - nulls[0])
     if not rows:
-        return f"{listed} cannot be learned: what is measured does not depend on it"
+        return f"{listed} cannot be learned: small changes in it do not affect what is measured"
     products = ", ".join(_product(names, row) for row in rows)
     if np.ptp(nulls, axis=0).max() > 0.01:
         return (

@@ -59,6 +59,7 @@ class Model:
                 if name not in self.species:
                     raise InputError(unknown("species", name, self.species))
         self._check_names()
+        self._check_spelling()
         self.reads = tuple(self._closure(r.propensity.names) for r in self.reactions)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -68,7 +69,10 @@ class Model:
 
     def replace(self, **changes: Any) -> "Model":
         """A model with the given constructor arguments replaced."""
-        return Model(**{**self.__getstate__(), **changes})
+        arguments = self.__getstate__()
+        for name in changes.keys() - arguments.keys():
+            raise InputError(f"replace: {unknown('argument', name, arguments)}")
+        return Model(**arguments | changes)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -126,6 +130,17 @@ class Model:
                         "Declare an input and switch it in the experiment."
                     )
                 expression.check_names(kinds)
+
+    def _check_spelling(self) -> None:
+        """Refuse a species that can never be present, if another differs from it only in case."""
+        for name, changes in zip(self.species, self.stoichiometry.T, strict=True):
+            absent = changes.max() <= 0 and name not in self.initial.counts
+            for twin in self.species if absent else ():
+                if twin != name and twin.lower() == name.lower():
+                    raise InputError(
+                        f'species "{name}" is never made. Did you mean "{twin}"? '
+                        "If not, give its count in `initial`."
+                    )
 
     def _closure(self, names: Iterable[str]) -> frozenset[str]:
         """The names with all that their definitions read."""

@@ -28,13 +28,15 @@ def lognormal(median: Any, fold: Any = None, *, log_covariance: Any = None) -> d
     """
     centre = as_tensor(as_numbers(median, "median"), "median")
     if (centre <= 0).any() or not len(centre):
-        raise InputError(f"median must be positive, not {median!r:.80}.")
+        raise InputError(f"median must be positive, not {centre.tolist()}.")
     if (fold is None) == (log_covariance is None):
         raise InputError("give the median with either fold or log_covariance.")
     if fold is not None:
         folds = as_tensor(as_numbers(fold, "fold"), "fold")
         if (folds <= 1).any() or len(folds) not in (1, len(centre)):
-            raise InputError(f"fold must be above 1, once or for each median, not {fold!r:.80}.")
+            raise InputError(
+                f"fold must be above 1, once or for each median, not {folds.tolist()}."
+            )
         return dist.LogNormal(centre.log(), folds.log() / Z95)
     try:
         normal = dist.MultivariateNormal(centre.log(), as_tensor(log_covariance, "log_covariance"))

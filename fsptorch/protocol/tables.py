@@ -132,7 +132,7 @@ def _plain(name: str) -> str:
 
 
 def _number(cell: str, mark: str, line: int, column: str) -> float:
-    text, other = cell.replace("−", "-"), ",."[mark == ","]
+    text, other = re.sub(r"\s(?=\d{3}\b)", "", cell.replace("−", "-")), ",."[mark == ","]
     if grouped := _THOUSANDS[other].match(text):
         text = grouped[0].replace(other, "") + text[grouped.end() :]
     try:

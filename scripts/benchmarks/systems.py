@@ -1,5 +1,6 @@
 """The benchmark models, each written twice: for fsptorch, and by hand for the baselines."""
 
+import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 import fsptorch as ft
-from fsptorch.app.study import Study
 from scripts.benchmarks.baselines import Job
 
 TOGGLE_STUDY = Path(__file__).parents[2] / "experiments" / "toggle.toml"
@@ -54,9 +54,30 @@ def toggle(model: ft.Model) -> System:
     return System(lambda: model, _toggle_rates, (170, 130))
 
 
-def toggle_study() -> Study:
-    """The study that ships with the project."""
-    return Study.read(TOGGLE_STUDY)
+@dataclass(frozen=True)
+class Toggle:
+    """What the toggle's study file says."""
+
+    model: ft.Model
+    designs: ft.Grid
+    prior: ft.Prior
+
+
+def _pulse(beta: float, dt: float, uv: float) -> ft.Experiment:
+    steps = ft.Steps({3600: uv, 3600 * (1 + beta): 0})
+    return ft.Experiment(3600 * dt * np.arange(1, 4), 100, ["x", "y"], {"UV": steps})
+
+
+def toggle_study() -> Toggle:
+    """Read without the command's libraries, which a GPU machine may lack."""
+    file = tomllib.loads(TOGGLE_STUDY.read_text("utf-8"))
+    x, y, p = np.loadtxt(TOGGLE_STUDY.with_name("toggle_start.csv"), delimiter=",", skiprows=1).T
+    ((names, belief),) = file["prior"].items()
+    return Toggle(
+        ft.Model(**file["model"] | {"initial": ft.StateTable({"x": x, "y": y}, p)}),
+        ft.Grid(_pulse, beta=[1, 2, 3, 4], dt=np.arange(1, 7, 0.5), uv=range(1, 15)),
+        ft.Prior({tuple(names.split(", ")): ft.lognormal(**belief)}),
+    )
 
 
 def by_protocol(designs: Sequence[ft.Experiment]) -> list[list[int]]:

@@ -82,7 +82,7 @@ def test_a_study_gives_what_python_gives(run, tmp_path):
 
 
 def test_the_report_is_self_contained_and_keeps_text_as_text(run, tmp_path):
-    listed = '[[experiment]]\nname = "$<i>{}$"\ntimes = [{}]\nobserve = "RNA"\n'
+    listed = '[[experiment]]\nname = "$<i>{}$"\ntimes = [{}]\ncells = 1\nobserve = "RNA"\n'
     text = STUDY[: STUDY.index("[prior]")] + listed.format("a", 50) + listed.format("b", 60)
     code, printed = run(text.replace("Decay", "<script>x</script>\\u001b"))
     page = (tmp_path / "out/report.html").read_text("utf-8")
@@ -99,7 +99,7 @@ def test_tables_and_earlier_experiments(tmp_path):
     (tmp_path / "samples.csv").write_text("sample,k,g\n0,8,1\n1,12,2\n")
     (tmp_path / "study.toml").write_text("""
         prior.table = "samples.csv"
-        experiment = { times = [1, 2], observe = "RNA" }
+        experiment = { times = [1, 2], cells = 1, observe = "RNA" }
         earlier = [{ times = [5], cells = 30, observe = "RNA" }]
         design = { criterion = "Ds", interest = ["g"], average = "mean" }
         [model]
@@ -132,6 +132,10 @@ def test_tables_and_earlier_experiments(tmp_path):
         ("2 * dt", "1 / (dt - 1)", "design dt = 0.5, off = 1: times has -2"),
         ('"off"', "1", 'no experiment uses "off"'),
         ("step = 0.5", "step = 1e-12", "limit of 200,000"),
+        ("{ median = 10, fold = 3 }", "[1, 100]", "prior.k: for a range"),
+        ("cells = 100", "", "cells: this is missing"),
+        ("RNA -> ;", "rna -> ;", '"rna" is never made. Did you mean "RNA"'),
+        ("RNA -> ;", "mRNA -> ;", "would make mRNA negative"),
         ("fold = 3", "fould = 3", 'prior.k: unknown key "fould"'),
         ("high = 2", "high = 0.1", "prior.g: .* low below high"),
         ("k = {", "kk = {", 'prior: unknown parameter "kk"'),
@@ -175,3 +179,30 @@ def test_a_seed_repeats_in_another_process(run, tmp_path):
     assert result(tmp_path) == first
     run(STUDY, "--seed", "4")
     assert result(tmp_path)["samples"] != first["samples"]
+
+
+def test_a_parameter_that_only_two_doses_together_can_tell(run, tmp_path):
+    code, printed = run("""
+        [model]
+        reactions = [" -> X; k * u / (K + u)"]
+        parameters = { k = 5, K = 1, spare = 1 }
+        inputs = { u = 0 }
+        [prior]
+        spare = { median = 1, fold = 2 }
+        [experiment]
+        times = [1]
+        cells = 100
+        observe = "X"
+        inputs.u = "dose"
+        [design]
+        criterion = "Ds"
+        interest = ["K"]
+        free = ["k", "K"]
+        samples = 2
+        choose = 2
+        grid.dose = [0.01, 0.5, 100]
+    """)
+    assert code == 0
+    assert result(tmp_path)["best"]["indices"] == [1, 2]
+    assert "None is enough by itself" in printed
+    assert "spare: uncertain in the prior but not free" in printed

@@ -105,6 +105,16 @@ def test_stationary_birth_and_death_tells_only_the_ratio(criterion):
     assert best.after["k"].median == np.inf
 
 
+@pytest.mark.parametrize("criterion", [ft.D(), ft.A(), ft.Ds("g")], ids=repr)
+def test_a_few_singular_samples_count_against_a_design_but_do_not_blind_the_score(criterion):
+    designs = [ft.Experiment([t, 2 * t], 1000, ["RNA"]) for t in (1, 2, 5, 10)]
+    prior = {"k": ft.lognormal(10, 2), "g": ft.lognormal(1, 10)}
+    best = ft.rank(birth_death(), designs, prior, criterion=criterion).best
+    assert best.indices in [(0,), (1,)]
+    assert best.blind == 0
+    assert best.after["g"].median < 1.25
+
+
 def test_two_singular_designs_make_a_regular_pair():
     ranking = ft.rank(birth_death(), [ft.Experiment([t], 100, ["RNA"]) for t in (0.2, 0.7, 9)])
     pair = ranking.choose(2)
@@ -126,6 +136,9 @@ def test_a_sample_past_a_limit_is_reported_and_the_rest_are_as_if_alone():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: ft.rank(birth_death(), GRID).wins(0, 99), "from 0 to 8"),
+        (lambda: ft.Grid(lambda t: None, dt=[1]), "do not suit"),
+        (lambda: birth_death().replace(k=3), 'unknown argument "k"'),
         (lambda: ft.rank(birth_death(), []), "no design"),
         (lambda: ft.rank(birth_death(), GRID, {"kk": [1]}), 'prior: unknown parameter "kk"'),
         (lambda: ft.rank(birth_death(), GRID, criterion="D"), "criterion must be"),
@@ -134,9 +147,9 @@ def test_a_sample_past_a_limit_is_reported_and_the_rest_are_as_if_alone():
         (lambda: ft.rank(birth_death(), GRID, earlier=-np.eye(2)), "negative eigenvalue"),
         (
             lambda: ft.rank(telegraph(), ft.Experiment([1], 1, ["G_on"]), free=["k_r"]),
-            "no design can",
+            "no design or set",
         ),
-        (lambda: ft.Grid(print, a=range(1000), b=range(1000)), "limit of 200,000"),
+        (lambda: ft.Grid(lambda a, b: None, a=range(1000), b=range(1000)), "limit of 200,000"),
     ],
 )
 def test_bad_arguments_are_named(call, message):

@@ -8,7 +8,7 @@ from scipy.stats import poisson
 import fsptorch as ft
 from fsptorch.engine import kernels
 from fsptorch.engine.kernels.recurrence import Recurrence
-from fsptorch.engine.march import integrate
+from fsptorch.engine.march import March
 from fsptorch.engine.operator import Operator, padded
 from fsptorch.engine.threads import parallel_map
 from fsptorch.engine.weights import series_weights
@@ -25,6 +25,16 @@ def signed(size, columns, matrices=2, seed=0, device="cpu"):
     np.add.at(dense, (row, column), table[:, 1:].transpose(1, 0, 2))
     parts = [torch.tensor(a, device=device) for a in (row, column, 1 + np.arange(len(row)), table)]
     return Operator.from_entries(size, *parts), dense.transpose(2, 3, 0, 1)
+
+
+def integrate(operator, z, times, integrator, tolerance):
+    march = March(z.clone(), times, integrator, tolerance)
+    result = torch.empty(*times.shape, *z.shape[1:], dtype=z.dtype, device=z.device)
+    while len(march.live):
+        attempt = march.attempt(operator, np.arange(len(z)))
+        outputs = march.accept(attempt, attempt.accurate)
+        result[attempt.members[attempt.owner[outputs]], attempt.stop[outputs]] = attempt.z[outputs]
+    return result
 
 
 def coupled(jets):

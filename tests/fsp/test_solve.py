@@ -148,3 +148,14 @@ def test_the_exported_generator_has_the_inputs_of_its_time():
     model = ft.Model([" -> X; u", "X -> ; X"], inputs={"u": 1})
     experiment = ft.Experiment([5], inputs={"u": ft.Steps({2: 3})})
     assert [ft.generator(model, experiment, at=t).matrix[1, 0] for t in (0, 2)] == [1, 3]
+
+
+@pytest.mark.parametrize(("on", "off"), [(0, 5), (30, 99)])
+def test_a_stiff_model_with_an_empty_snapshot_stays_implicit(on, off):
+    reactions = ["A -> B; 1e4 * A", "B -> A; 3e4 * B", " -> X; 10 * u", "X -> ; X"]
+    model = ft.Model(reactions, inputs={"u": 0}, initial={"A": 1})
+    t = np.array([30, 33])
+    solution = ft.solve(model, ft.Experiment(t, inputs={"u": ft.Steps({on: 1, off: 0})}))
+    mean = 10 * (np.exp(-np.maximum(t - off, 0)) - np.exp(on - t))
+    np.testing.assert_allclose(solution.variance("X").sqrt(), mean**0.5, rtol=1e-5, atol=1e-9)
+    assert solution.effort.steps.total() < 500  # Uniformization alone takes 2,500.

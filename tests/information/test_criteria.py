@@ -63,7 +63,10 @@ def test_averages_and_their_errors():
         ([[1, 0, 0], [0, 1, 0], [0, 0, 1]], []),
         ([[1, -1, 0], [0, 0, 1]], ["a and b cannot be told apart: only a / b can be learned."]),
         ([[2, 2, -4]], ["a, b and c cannot be told apart: only a * b / c^2 can be learned."]),
-        ([[1, 0, 0], [0, 1, 0]], ["c cannot be learned: what is measured does not depend on it."]),
+        (
+            [[1, 0, 0], [0, 1, 0]],
+            ["c cannot be learned: small changes in it do not affect what is measured."],
+        ),
     ],
 )
 def test_what_cannot_be_learned_is_named(learnable, sentences):

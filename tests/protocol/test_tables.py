@@ -21,6 +21,7 @@ def read(tmp_path, text, encoding="utf-8"):
         "Samples of k_on, g\n\nk_on,g\n0.5,1200\n,\n2,0.03\n\n",
         'note,g,k on,\n"a, b","1,200",0.5,\nc, 0.03 ,2,\n',
         "k_on;g\n0,5;1.200\n2;0,03\n",
+        "k_on;g\n0,5;1\u00a0200\n2;0,03\n",
         "sep=;\nk_on;g\n0.5;1200\n2;0.03\n",
         "  k_on   g\n  0.5    1200\n  2      0.03\n",
     ],
