@@ -50,7 +50,9 @@ class Ranks(Crew):
                 f"group must be a process group, such as torch.distributed.group.WORLD, "
                 f"not {group!r:.80}."
             )
-        self._group, self._store, self._key, self._told = group, group.get_group_store(), "", False
+        self._group, self._key, self._told = group, "", False
+        # The public `get_group_store` is newer than the oldest torch that is supported.
+        self._store = dist.distributed_c10d._get_process_group_store(group)
         self.size, self.leads = dist.get_world_size(group), dist.get_rank(group) == 0
 
     def begin(self, job: str, group_size: int) -> int:
