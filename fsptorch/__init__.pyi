@@ -17,6 +17,7 @@ from .fsp.export import generator as generator
 from .fsp.method import FSP as FSP
 from .fsp.solution import Solution as Solution
 from .fsp.solve import solve as solve
+from .fsp.solve import stationary as stationary
 from .information.criteria import A as A
 from .information.criteria import D as D
 from .information.criteria import Ds as Ds
@@ -26,7 +27,12 @@ from .model.network import Model as Model
 from .model.prior import Prior as Prior
 from .model.prior import lognormal as lognormal
 from .model.start import StateTable as StateTable
+from .model.start import Stationary as Stationary
 from .protocol.experiment import Experiment as Experiment
+from .protocol.signals import Curve as Curve
+from .protocol.signals import Decaying as Decaying
+from .protocol.signals import Pulses as Pulses
+from .protocol.signals import Ramp as Ramp
 from .protocol.signals import Steps as Steps
 
 __version__: str

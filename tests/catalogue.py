@@ -107,6 +107,20 @@ def _bursts(t, k_on, k_off, k_r, gamma):
     return expm(matrix * t)[:, 0].reshape(2, 60).sum(0)
 
 
+def _late_mean(t, k, g, s):
+    return k / g * (1 - np.exp(-g * (t - s)))
+
+
+def _relay_mean(t, a, d, g):
+    """From Y' = a - d Y and X' = Y - g X."""
+    return _export_means(t, a, d, g)[1] / d
+
+
+def _negative_binomial(shape, b):
+    n = np.arange(200)
+    return np.cumprod(np.append((1 + b) ** -shape, (shape + n) / (n + 1) * b / (1 + b)))
+
+
 _EXPORT = ft.Model(
     [" -> nuc; k", "nuc -> cyto; e * nuc", "cyto -> ; g * cyto"], {"k": 3, "e": 1.3, "g": 0.6}
 )
@@ -160,5 +174,32 @@ CATALOGUE = {
         telegraph(k_on=0.4, k_off=0.7, k_r=6, gamma=0.5),
         ft.Experiment([1, 3, 8], 10, ["RNA"]),
         _bursts,
+    ),
+    "periodic rate": Exact(
+        ft.Model([" -> X; k * (1 + sin(w * t))", "X -> ; g * X"], {"k": 3, "w": 2, "g": 0.7}),
+        ft.Experiment([0.5, 1.2, 2], 10, ["X"]),
+        lambda t, k, w, g: poisson(
+            _late_mean(t, k, g, 0)
+            + k * (g * np.sin(w * t) - w * np.cos(w * t) + w * np.exp(-g * t)) / (g**2 + w**2)
+        ),
+    ),
+    "free delay": Exact(
+        ft.Model([" -> X; k * (t > s)", "X -> ; g * X"], {"k": 4, "g": 0.7, "s": 0.6}),
+        ft.Experiment([0.8, 1.2, 2], 10, ["X"]),
+        lambda t, **v: poisson(_late_mean(t, **v)),
+    ),
+    "upstream ode": Exact(
+        ft.Model(
+            [" -> X; Y", "X -> ; g * X"], {"a": 5, "d": 1.5, "g": 0.6}, odes={"Y": "a - d * Y"}
+        ),
+        ft.Experiment([0.4, 1, 2], 10, ["X"]),
+        lambda t, **v: poisson(_relay_mean(t, **v)),
+    ),
+    "geometric bursts at rest": Exact(
+        ft.Model(
+            [" -> geometric(b) X; k", "X -> ; X"], {"k": 1.5, "b": 0.8}, initial=ft.Stationary()
+        ),
+        ft.Experiment([0, 0.3], 10, ["X"]),
+        lambda t, k, b: _negative_binomial(k, b),
     ),
 }

@@ -43,7 +43,7 @@ def _runge_kutta(device, _):
 
 def _generator(device, kernel):
     exported = ft.generator(INDUCED, DESIGNS[0], K, **_on(device, ft.Automatic(kernel)))
-    return exported.matrix.to_dense() @ exported.start @ exported.states.double()
+    return exported.matrix.to_dense() @ exported.start[0] @ exported.states.double()
 
 
 def _rank(device, kernel):

@@ -85,9 +85,9 @@ def test_the_triton_kernel_compiles_for_sm_90_in_float64():
         from triton.backends.compiler import GPUTarget
         from fsptorch.engine.kernels.triton_recurrence import term
 
-        kinds = ["*i32"] * 2 + ["*fp64"] * 6 + ["*i64"] * 2 + ["i32"] * 6 + ["constexpr"] * 4
-        for shape in (3, 1, 1, 512), (5, 8, 8, 64), (7, 24, 32, 4):
-            constants = dict(zip(term.arg_names[-4:], shape))
+        kinds = ["*i32"] * 2 + ["*fp64"] * 6 + ["*i64"] * 2 + ["i32"] * 6 + ["constexpr"] * 5
+        for shape in (3, 3, 1, 1, 512), (5, 5, 8, 8, 64), (4, 301, 24, 32, 4):
+            constants = dict(zip(term.arg_names[-5:], shape))
             source = triton.compiler.ASTSource(term, dict(zip(term.arg_names, kinds)), constants)
             print(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"])
     """

@@ -1,8 +1,9 @@
 """A study's experiments: templates whose numbers may be expressions in the grid variables."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from math import floor, isfinite, prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,12 @@ import torch
 from pydantic import ValidationError
 
 from fsptorch.app.schema import ExperimentSection, RangeSection, explain
-from fsptorch.design.space import MAX_DESIGNS, Grid, Settings, Space, check_size
+from fsptorch.app.signals import Formula, read_signal
+from fsptorch.design.space import MAX_DESIGNS, Grid, Space, check_size
 from fsptorch.errors import InputError, located
 from fsptorch.model.expression import Expression
 from fsptorch.model.values import as_mapping, as_number, as_numbers, as_whole
 from fsptorch.protocol.experiment import Experiment
-from fsptorch.protocol.signals import Steps
-
-_Formula = Callable[[Settings], float]
 
 
 class Template:
@@ -27,7 +26,7 @@ class Template:
         variables: Those that it uses.
     """
 
-    def __init__(self, section: ExperimentSection, known: Sequence[str]) -> None:
+    def __init__(self, section: ExperimentSection, known: Sequence[str], folder: Path) -> None:
         self._known, self._observe = known, section.observe
         self.variables: set[str] = set()
         with located("times"):
@@ -37,21 +36,18 @@ class Template:
         self._inputs = {}
         for name, steps in section.inputs.items():
             with located(f'input "{name}"'):
-                self._inputs[name] = [self._formulas(pair) for pair in _pairs(steps)]
+                self._inputs[name] = read_signal(steps, name, self._formula, folder)
 
     def __call__(self, /, **settings: float) -> Experiment:
         """The experiment at those settings."""
-        inputs = {
-            name: Steps([(time(settings), level(settings)) for time, level in steps])
-            for name, steps in self._inputs.items()
-        }
+        inputs = {name: signal(settings) for name, signal in self._inputs.items()}
         times, cells = ([formula(settings) for formula in f] for f in (self._times, self._cells))
         return Experiment(times, cells, self._observe, inputs)
 
-    def _formulas(self, given: Any) -> list[_Formula]:
+    def _formulas(self, given: Any) -> list[Formula]:
         return [self._formula(item) for item in (given if isinstance(given, list) else [given])]
 
-    def _formula(self, given: Any) -> _Formula:
+    def _formula(self, given: Any) -> Formula:
         if not isinstance(given, str):
             number = as_number(given, "each entry")
             return lambda settings: number
@@ -70,7 +66,9 @@ class Template:
         return lambda settings: value(*[settings[name] for name in expression.names])
 
 
-def design_space(sections: Sequence[ExperimentSection], grid: Mapping[str, Any]) -> Space:
+def design_space(
+    sections: Sequence[ExperimentSection], grid: Mapping[str, Any], folder: Path
+) -> Space:
     """Each experiment at every combination of the grid variables that it uses."""
     axes, templates = {}, {}
     for name, given in as_mapping(grid, "design.grid").items():
@@ -81,7 +79,7 @@ def design_space(sections: Sequence[ExperimentSection], grid: Mapping[str, Any])
         with located(name):
             if name in templates:
                 raise InputError("two experiments have this name.")
-            templates[name] = Template(section, list(axes))
+            templates[name] = Template(section, list(axes), folder)
     for name in axes:
         if not any(name in template.variables for template in templates.values()):
             raise InputError(f'design.grid: no experiment uses "{name}". Use it, or remove it.')
@@ -96,21 +94,6 @@ def design_space(sections: Sequence[ExperimentSection], grid: Mapping[str, Any])
         label = {"name": name} if named else {}
         designs += [({**label, **s}, e) for s, e in zip(own.settings, own, strict=True)]
     return Space(designs)
-
-
-def _pairs(steps: Any) -> list[list[Any]]:
-    """(time, level) pairs, from a table by time, from pairs, or from one level."""
-    if isinstance(steps, dict):
-        if any(isinstance(level, dict) for level in steps.values()):
-            raise InputError('put a time with a decimal point in quotes, as in { "1.5" = 1 }.')
-        return [list(pair) for pair in steps.items()]
-    if not isinstance(steps, list):
-        return [[0, steps]]
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in steps):
-        raise InputError(
-            "give one level, or a list of [time, level] pairs such as [[5, 1], [9, 0]]."
-        )
-    return steps
 
 
 def _axis(given: Any) -> list[float]:

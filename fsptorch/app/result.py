@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fsptorch import __version__
+from fsptorch.app.signals import written
 from fsptorch.app.study import Study
 from fsptorch.design.choice import Choice
 from fsptorch.design.ranking import Ranking
@@ -85,5 +86,7 @@ def _choice(choice: Choice) -> dict[str, Any]:
 
 def _experiment(experiment: Experiment) -> dict[str, Any]:
     """With the keys of a study's [[earlier]], where it can go once it has been run."""
-    steps = {name: [*zip(s.times, s.values, strict=True)] for name, s in experiment.inputs.items()}
-    return {**vars(experiment), "inputs": steps}
+    inputs = {name: written(signal) for name, signal in experiment.inputs.items()}
+    return {key: getattr(experiment, key) for key in ("times", "cells", "observe")} | {
+        "inputs": inputs
+    }

@@ -34,6 +34,7 @@ class ModelSection(Section):
     parameters: dict[str, float] = {}
     inputs: dict[str, float] = {}
     definitions: dict[str, Any] = {}
+    odes: dict[str, Any] = {}
     initial: Any = None
     time_unit: str | None = None
 

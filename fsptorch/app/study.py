@@ -28,6 +28,7 @@ from fsptorch.fsp.method import FSP
 from fsptorch.information.criteria import A, Criterion, D, Ds, E
 from fsptorch.model.network import Model
 from fsptorch.model.prior import Prior
+from fsptorch.model.start import Stationary
 from fsptorch.model.values import as_whole
 from fsptorch.protocol.experiment import Experiment
 
@@ -66,9 +67,9 @@ class Study:
         with located("method"):
             method = _method(file.method)
         with located("earlier"):
-            earlier = [Template(section, [])() for section in file.earlier]
+            earlier = [Template(section, [], path.parent)() for section in file.earlier]
         prior = read_prior(file.prior, list(model.parameters), path.parent)
-        designs = design_space(file.experiment, file.design.grid)
+        designs = design_space(file.experiment, file.design.grid, path.parent)
         return cls(file.title or path.stem, file, model, prior, designs, earlier, criterion, method)
 
     def rank(self, **options: Any) -> Ranking:
@@ -87,11 +88,17 @@ class Study:
 
 
 def _model(section: ModelSection, folder: Path) -> Model:
-    if not isinstance(section.initial, str):
-        return Model(**dict(section))
-    model = Model(**section.model_dump(exclude={"initial"}))
-    with located(f"initial, {section.initial}"):
-        return model.replace(initial=read_start(folder / section.initial, model.species))
+    start = section.initial
+    resting = isinstance(start, dict) and isinstance(start.get("stationary"), dict | str)
+    if resting and len(start) > 1:
+        raise InputError("initial: put the counts inside, as in { stationary = { G_off = 1 } }.")
+    start = start["stationary"] if resting else start
+    if isinstance(start, str):
+        species = Model(**section.model_dump(exclude={"initial"})).species
+        with located(f"initial, {start}"):
+            start = read_start(folder / start, species)
+    initial = Stationary(start) if resting else start
+    return Model(**section.model_dump(exclude={"initial"}), initial=initial)
 
 
 def _criterion(section: DesignSection) -> Criterion:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from fsptorch.app.result import Result
+from fsptorch.app.signals import in_words
 from fsptorch.design.choice import Choice
 from fsptorch.protocol.experiment import Experiment
 
@@ -53,12 +54,7 @@ def _protocol(experiment: Experiment, unit: str | None) -> str:
         return f"t = {', '.join(f'{time:.6g}' for time in times)} {unit or ''}".rstrip()
 
     cells = experiment.cells if len(set(experiment.cells)) > 1 else experiment.cells[:1]
-    sentences = [
-        f"Set {name} "
-        + ", ".join(f"to {v:.6g} at {when(t)}" for t, v in zip(s.times, s.values, strict=True))
-        for name, s in experiment.inputs.items()
-        if s.times
-    ]
+    sentences = [in_words(name, s, when) for name, s in experiment.inputs.items() if s.times]
     sentences.append(
         f"Count {' and '.join(experiment.observe)} in {', '.join(f'{n:.6g}' for n in cells)} "
         f"cells at {'each of ' * (len(cells) < len(experiment.times))}{when(*experiment.times)}"

@@ -29,6 +29,7 @@ _MOST_FAILED = 0.1  # With more of the prior left out, the average would be of a
 
 
 @torch.inference_mode(False)
+@torch.no_grad()
 def rank(
     model: Model,
     designs: Any,

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from fsptorch.engine.collocation import Radau
 from fsptorch.engine.integrator import Integrator, Stepper
 from fsptorch.engine.kernels import UsesKernel
+from fsptorch.engine.magnus import Magnus
 from fsptorch.engine.rational import ShiftInvert
 from fsptorch.engine.series import Chebyshev
 
@@ -16,3 +18,7 @@ class Automatic(UsesKernel, Integrator):
     def steppers(self) -> tuple[Stepper, ...]:
         """An explicit and an implicit one."""
         return Chebyshev(self.kernel), ShiftInvert(self.kernel)
+
+    def varying(self, dense: bool) -> tuple[Stepper, ...]:
+        """An explicit and an implicit one."""
+        return Magnus(self), Radau(self.kernel, dense)

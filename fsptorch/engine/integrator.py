@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fsptorch.engine.operator import Floats, Ints, Mask, Operator
+from fsptorch.engine.varying import Window
 
 ROUNDING = 2.0**-52
 
@@ -23,6 +24,8 @@ class Outlook:
         calm: (member,), the time in which z lately moved by its own width; NaN at first.
         tolerance: The error allowed in a step, relative to ‖z‖₁.
         room: The bytes that a step may use.
+        clear: (member,), the time to the next fence.
+        rate: (member,), if the matrices vary, their largest diagonal now.
     """
 
     operator: Operator
@@ -32,21 +35,29 @@ class Outlook:
     calm: Floats
     tolerance: float
     room: float
+    clear: Floats | float = np.inf
+    rate: Floats | None = None
 
     @property
     def spectrum(self) -> tuple[Floats, Floats]:
         """Bounds on the real parts of each member's eigenvalues."""
+        if self.rate is not None:
+            return -2 * self.rate, np.zeros_like(self.rate)
         lo, hi = self.operator.spectrum
         return lo[self.matrix], hi[self.matrix]
 
+    @property
+    def known_reach(self) -> Floats:
+        """The reach, infinite at first."""
+        return np.where(self.reach > 0, self.reach, np.inf)
+
     def span(self, pace: Floats) -> Floats:
         """The step for that pace: to the last stop in reach, or an equal part of the way to one."""
-        first = self.ahead[:, 0]
+        goal, pace = np.minimum(self.ahead[:, 0], self.clear), np.minimum(pace, self.clear)
         with np.errstate(all="ignore"):
-            part = first / np.ceil(first / pace)
-        return np.where(
-            first <= pace, np.where(self.ahead <= pace[:, None], self.ahead, 0).max(1), part
-        )
+            part = goal / np.ceil(goal / pace)
+        furthest = np.where(self.ahead <= pace[:, None], self.ahead, 0).max(1)
+        return np.where(self.ahead[:, 0] <= pace, furthest, part)
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,7 @@ class Request:
         begin: (member + 1,); member m owns outputs `begin[m]` to `begin[m + 1] - 1`.
         reach: (member,), as in the outlook.
         tolerance: The error allowed in this step, relative to ‖z‖₁.
+        window: The matrices if they vary. Then `operator` only gives their pattern.
     """
 
     operator: Operator
@@ -88,6 +100,7 @@ class Request:
     begin: Ints
     reach: Floats
     tolerance: float
+    window: Window | None = None
 
     @property
     def owner(self) -> Ints:
@@ -125,13 +138,21 @@ class Integrator(ABC):
     def steppers(self) -> tuple["Stepper", ...]:
         """The first of them takes a step that costs them all the same."""
 
+    @abstractmethod
+    def varying(self, dense: bool) -> tuple["Stepper", ...]:
+        """Those for matrices that change with time; `dense` if there are very many stops."""
+
 
 class Stepper(Integrator):
-    """A way to advance dz/dt = A z with A constant."""
+    """A way to advance dz/dt = A z."""
 
     @property
     def steppers(self) -> tuple["Stepper", ...]:
         """Itself alone."""
+        return (self,)
+
+    def varying(self, dense: bool) -> tuple["Stepper", ...]:
+        """Itself, unless it needs A to be constant."""
         return (self,)
 
     @abstractmethod
@@ -145,3 +166,13 @@ class Stepper(Integrator):
     @abstractmethod
     def step(self, request: Request) -> Outcome:
         """Attempt the step."""
+
+
+def judge(request: Request, error: Tensor, allowed: float, order: int) -> tuple[Mask, Floats]:
+    """Whether each member's error, (member, row, column), is allowed, and its next step length."""
+    relative = error.abs().sum((1, 2)) / request.z.abs().sum((1, 2)).clamp_min(1e-300)
+    excess = np.nan_to_num(relative.cpu().numpy() / max(allowed, 1e-13), nan=1e30)
+    span = request.offsets[request.last]
+    reach = span * np.clip(0.85 * excess.clip(min=1e-30) ** (-1 / order), 0.1, 5)
+    # A step that was cut short by a stop says little against a longer one.
+    return excess <= 1, np.where(excess < 0.1, np.maximum(reach, request.reach), reach)

@@ -10,10 +10,18 @@ from torch import Tensor
 from fsptorch.engine.integrator import Integrator, Outlook, Request
 from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 from fsptorch.engine.threads import checkpoint
+from fsptorch.engine.varying import Varying, Window
 from fsptorch.errors import LimitError
 
 _LOOKAHEAD = 24  # Stops that one step may pass.
 _MOST_FAILURES = 30
+
+
+class Stalled(Exception):  # noqa: N818
+    """A member's steps fail however short they are."""
+
+    def __init__(self, member: int) -> None:
+        self.member = member
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,8 @@ class March:
         integrator: How to take a step.
         tolerance: The error allowed in one step, relative to ‖z‖₁.
         room: The bytes that a step may use.
+        varying: The matrices if they vary. Then an operator only gives their pattern.
+        dense: Whether the stops are so many that they should be interpolated.
     """
 
     def __init__(
@@ -59,9 +69,11 @@ class March:
         integrator: Integrator,
         tolerance: float,
         room: float = 2.0**32,
+        varying: Varying | None = None,
+        dense: bool = False,
     ) -> None:
-        self.room = room
-        self.z, self.steppers, self.tolerance = z, integrator.steppers, tolerance
+        self.z, self.tolerance, self.room, self.varying = z, tolerance, room, varying
+        self.steppers = integrator.varying(dense) if varying else integrator.steppers
         self.times = np.concatenate([times, np.full((len(z), _LOOKAHEAD), np.inf)], 1)
         self.end = np.where(np.isfinite(times), times, 0).max(1)
         self.clock, self.calm = np.zeros(len(z)), np.full(len(z), np.nan)
@@ -87,7 +99,15 @@ class March:
         stops = self.next_stop[live, None] + np.arange(_LOOKAHEAD)
         ahead = self.times[live[:, None], stops] - self.clock[live, None]
         reach, calm = self.reach[0, live], self.calm[live]
-        return Outlook(operator, matrix[live], ahead, reach, calm, self.tolerance, self.room)
+        outlook = Outlook(operator, matrix[live], ahead, reach, calm, self.tolerance, self.room)
+        if self.varying is None:
+            return outlook
+        clear = self.varying.clear(live, self.clock[live])
+        # A stop that is as good as at the fence is reached by the same step.
+        clear = np.where(
+            ahead[:, 0] <= clear + self.varying.nudge, np.maximum(clear, ahead[:, 0]), clear
+        )
+        return replace(outlook, clear=clear, rate=self.varying.rate[live])
 
     def attempt(self, operator: Operator, matrix: Ints) -> Attempt:
         """Compute one step for some live members; member m uses the operator's `matrix[m]`."""
@@ -108,15 +128,17 @@ class March:
         begin = np.concatenate([[0], taken.sum(1).cumsum()])
         z = self.z if len(members) == len(self.z) else self.z[members]
         reach = self.reach[number, members]
+        window = Window(self.varying, members, self.clock[members], span) if self.varying else None
         request = Request(
-            operator, matrix[members], z, offsets[taken], begin, reach, self.tolerance
+            operator, matrix[members], z, offsets[taken], begin, reach, self.tolerance, window
         )
         outcome = self.steppers[number].step(request)
         self.reach[number, members] = outcome.reach
         self.products[members] += outcome.products
-        self.failures[members] = np.where(outcome.accurate, 0, self.failures[members] + 1)
+        failed = ~outcome.accurate | (between & (span < 1e-15 * self.clock[members]))
+        self.failures[members] = np.where(failed, self.failures[members] + 1, 0)
         if self.failures.max() > _MOST_FAILURES:
-            raise LimitError("the integration overflows. Look for a rate of extreme size.")
+            raise Stalled(int(self.failures.argmax()))
         return Attempt(
             number,
             members,
@@ -159,6 +181,21 @@ class March:
         self.clock[members] = np.where(stop >= 0, self.times[members, stop], later)
         self.next_stop[members] = np.where(stop >= 0, stop + 1, self.next_stop[members])
         return np.flatnonzero(good[attempt.owner] & (attempt.stop >= 0))
+
+    def finish(self, operator: Operator, matrix: Ints, ends: list[Floats] | None = None) -> Tensor:
+        """Go through all the times, and give z at each, (member, stop, row, column).
+
+        To `ends` are added, for each step, every member's clock and `calm` after it.
+        """
+        result = self.z.new_empty(len(self.z), self.times.shape[1] - _LOOKAHEAD, *self.z.shape[1:])
+        while len(self.live):
+            attempt = self.attempt(operator, matrix)
+            outputs = self.accept(attempt, attempt.accurate)
+            member = attempt.members[attempt.owner[outputs]]
+            result[member, attempt.stop[outputs]] = attempt.z[outputs]
+            if ends is not None:
+                ends.append(np.stack([self.clock, self.calm]))
+        return result
 
 
 def _widths_moved(old: Tensor, new: Tensor) -> Floats:

@@ -1,7 +1,8 @@
 """A batch of sparse matrices that share one pattern, with their parameter derivatives."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ def padded(columns: int) -> int:
     return columns if columns <= 2 else 4 if columns <= 4 else 8 * -(-columns // 8)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operator:
     """The map z ↦ A z, where column c ≥ 1 of the result also gains (∂A/∂θ_c) z[:, 0].
 
@@ -35,12 +36,14 @@ class Operator:
         slot: (row, entry), int32.
         table: (matrix, slot, column), float64.
         exit_rate: (matrix,), the largest |A_ii|. Only a Markov generator may state it.
+        cache: What is known of the pattern, shared by the operators that have it.
     """
 
     source: Tensor
     slot: Tensor
     table: Tensor
     exit_rate: Floats | None = None
+    cache: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
     def from_entries(
@@ -69,15 +72,23 @@ class Operator:
         row, place = self.slot.nonzero(as_tuple=True)
         return row, self.source[row, place].long(), self.slot[row, place].long()
 
+    def with_table(self, table: Tensor, exit_rate: Floats | None = None) -> "Operator":
+        """Other matrices on the same pattern."""
+        return replace(self, table=table, exit_rate=exit_rate)
+
     def transpose(self) -> "Operator":
-        """Aᵀ with the derivatives (∂A/∂θ)ᵀ."""
-        row, column, slot = self.entries()
-        return Operator.from_entries(self.size, column, row, slot, self.table)
+        """Aᵀ with the derivatives (∂A/∂θ)ᵀ. It has the same spectrum."""
+        if "transpose" not in self.cache:
+            row, column, slot = self.entries()
+            self.cache["transpose"] = Operator.from_entries(
+                self.size, column, row, slot, self.table[:0]
+            )
+        return self.cache["transpose"].with_table(self.table, self.exit_rate)
 
     def take(self, matrices: Ints) -> "Operator":
         """The operator whose matrix b is this one's matrix `matrices[b]`."""
         rate = None if self.exit_rate is None else self.exit_rate[matrices]
-        return replace(self, table=self.table[matrices], exit_rate=rate)
+        return self.with_table(self.table[matrices], rate)
 
     def __matmul__(self, z: Tensor) -> Tensor:
         """Apply matrix b to z[b]; z is (matrix, row, column)."""
@@ -98,20 +109,28 @@ class Operator:
         centre, radius = (values * diagonal).sum(-1), (values * ~diagonal).abs().sum(-1)
         return (centre - radius).amin(1).cpu().numpy(), (centre + radius).amax(1).cpu().numpy()
 
-    @cached_property
+    @property
     def envelope(self) -> Envelope:
         """The order of rows in which to factorise."""
-        return Envelope.of(self.source.cpu().numpy())
+        if "envelope" not in self.cache:
+            self.cache["envelope"] = Envelope.of(self.source.cpu().numpy())
+        return self.cache["envelope"]
 
-    @cached_property
+    @property
     def banded(self) -> "Operator":
         """The operator with its rows and columns in that order."""
-        envelope, device = self.envelope, self.source.device
-        order, place = (torch.from_numpy(a).to(device) for a in (envelope.order, envelope.place))
-        source = place.int().index_select(0, self.source.index_select(0, order).flatten())
-        banded = replace(
-            self, source=source.view_as(self.source), slot=self.slot.index_select(0, order)
-        )
-        rows = np.arange(self.size)
-        vars(banded)["envelope"] = replace(envelope, order=rows, place=rows)
-        return banded
+        if "banded" not in self.cache:
+            envelope, rows = self.envelope, np.arange(self.size)
+            order, place = (
+                torch.from_numpy(a).to(self.source) for a in (envelope.order, envelope.place)
+            )
+            source = place.index_select(0, self.source.index_select(0, order).flatten())
+            cache = {"envelope": replace(envelope, order=rows, place=rows)}
+            self.cache["banded"] = Operator(
+                source.view_as(self.source),
+                self.slot.index_select(0, order),
+                self.table[:0],
+                None,
+                cache,
+            )
+        return self.cache["banded"].with_table(self.table, self.exit_rate)

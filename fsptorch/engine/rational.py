@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fsptorch.engine import kernels
+from fsptorch.engine.collocation import Radau
 from fsptorch.engine.integrator import (
     ROUNDING,
     Offer,
@@ -41,11 +42,15 @@ _TRAVEL = 6.0  # A step may last as long as z lately took to move by this many w
 class ShiftInvert(UsesKernel, Stepper):
     """An implicit method on a banded factorisation, for stiff models and long waits."""
 
+    def varying(self, dense: bool) -> tuple[Stepper, ...]:
+        """Collocation, on the same kind of factors."""
+        return (Radau(self.kernel, dense),)
+
     def offer(self, outlook: Outlook, rival: Floats) -> Offer:
         """A step as long as z's pace suggests, within what has been seen to work."""
         first = np.where(outlook.ahead > 0, outlook.ahead, np.inf).min(1)
         pace = np.fmin(_TRAVEL * outlook.calm, _TIME_RATIO * first)
-        pace = np.minimum(pace, np.where(outlook.reach > 0, outlook.reach, np.inf))
+        pace = np.minimum(pace, outlook.known_reach)
         # A positive bound on the spectrum has to stay far from the pole of R.
         span = outlook.span(np.minimum(pace, 1 / np.maximum(outlook.spectrum[1], 1e-300)))
         # With a rival, wait until z's pace is known, and seek no ordering for a lost cause.
@@ -54,7 +59,9 @@ class ShiftInvert(UsesKernel, Stepper):
         if not wanted.any():
             return Offer(span, np.full(len(span), np.inf))
         body = kernels.resolvent(self.kernel, outlook.operator.table.device)
-        factorise, solve, size = body.costs(outlook.operator, len(span))
+        factorise, solve, size = body.costs(
+            outlook.operator, len(span), outlook.operator.envelope.width
+        )
         wanted &= size * len(span) <= outlook.room / 2
         sharing = np.bincount(outlook.matrix)[outlook.matrix]
         cost = factorise / np.sqrt(sharing) + _USUAL_TERMS * solve
@@ -94,7 +101,7 @@ class ShiftInvert(UsesKernel, Stepper):
         result[np.flatnonzero(offsets == 0)] = z[owner[offsets == 0]]
         accurate = growth <= 1
         stretch = np.where(accurate, np.clip(growth.clip(min=1e-30) ** -0.5, 1.5, 100), 1 / 3)
-        factorise, solve, _ = body.costs(request.operator, len(z))
+        factorise, solve, _ = body.costs(request.operator, len(z), envelope.width)
         products = np.full(len(z), int(factorise * len(keys) / len(z) + solve * terms))
         return Outcome(result, accurate, stretch * longest, products)
 

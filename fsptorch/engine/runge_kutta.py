@@ -1,15 +1,17 @@
 """torchdiffeq's adaptive methods, as an independent check on the series."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fsptorch.engine.integrator import Offer, Outcome, Outlook, Request, Stepper
 from fsptorch.engine.operator import Floats, Operator
 from fsptorch.engine.threads import checkpoint
+from fsptorch.engine.varying import Window
 from fsptorch.errors import InputError, LimitError, unknown
 
 Scheme = Literal["dopri5", "dopri8", "bosh3"]
@@ -54,27 +56,30 @@ class Torchdiffeq(Stepper):
         for j in range(counts.max()):
             members = np.flatnonzero(counts > j)
             due = request.begin[members] + j
-            operator = request.operator.take(request.matrix[members])
-            spans = torch.from_numpy(request.offsets[due] - clock[members]).to(z.device)
-            end, spent = self._advance(operator, z[members], spans, request.tolerance)
+            spans = request.offsets[due] - clock[members]
+            if request.window is None:
+                matrices = partial(_constant, request.operator.take(request.matrix[members]))
+            else:
+                matrices = partial(_varying, request.window[members], clock[members], spans)
+            end, spent = self._advance(matrices, z[members], z.new_tensor(spans), request.tolerance)
             outputs[due] = z[members] = end
             clock[members] = request.offsets[due]
             products[members] += spent
         return Outcome(outputs, np.ones(len(z), bool), request.reach, products)
 
     def _advance(
-        self, operator: Operator, z: Tensor, spans: Tensor, tolerance: float
+        self, matrices: Callable[[Tensor], Operator], z: Tensor, spans: Tensor, tolerance: float
     ) -> tuple[Tensor, int]:
         """Run each member over its own span, as one system on the unit interval."""
         from torchdiffeq import odeint  # Slow to import, and seldom used.
 
         products = 0
 
-        def slope(_: Tensor, y: Tensor) -> Tensor:
+        def slope(u: Tensor, y: Tensor) -> Tensor:
             nonlocal products
             products += 1
             checkpoint()
-            return spans[:, None, None] * (operator @ y)
+            return spans[:, None, None] * (matrices(u) @ y)
 
         interval = z.new_tensor([0.0, 1.0])
         # The default norm averages over the batch, which would dilute one member's error.
@@ -82,3 +87,11 @@ class Torchdiffeq(Stepper):
         rtol, atol = max(100 * tolerance, 1e-13), tolerance / 100
         path = odeint(slope, z, interval, rtol=rtol, atol=atol, method=self.scheme, options=options)
         return path[-1], products
+
+
+def _constant(operator: Operator, share: Tensor) -> Operator:
+    return operator
+
+
+def _varying(window: Window, clock: Floats, spans: Floats, share: Tensor) -> Operator:
+    return window.at((clock + spans * float(share))[:, None])

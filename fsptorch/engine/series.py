@@ -24,6 +24,7 @@ from fsptorch.engine.integrator import (
 )
 from fsptorch.engine.kernels import UsesKernel
 from fsptorch.engine.kernels.recurrence import ROUND, Kernel, Recurrence
+from fsptorch.engine.magnus import Magnus
 from fsptorch.engine.operator import Floats, Ints, Mask
 from fsptorch.engine.weights import series_weights
 
@@ -40,6 +41,10 @@ _DIVERGENCE = 1e35  # A series whose terms outgrow the first by this much is giv
 class _Series(UsesKernel, Stepper):
     @abstractmethod
     def _uses_chebyshev(self, reach: Floats, tolerance: float) -> Mask: ...
+
+    def varying(self, dense: bool) -> tuple[Stepper, ...]:
+        """Short constant parts, extrapolated."""
+        return (Magnus(self),)
 
     def offer(self, outlook: Outlook, rival: Floats) -> Offer:
         """A step within the member's reach."""

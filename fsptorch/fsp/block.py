@@ -6,19 +6,22 @@ from functools import partial
 import numpy as np
 import torch
 
-from fsptorch.engine.march import Attempt, March
-from fsptorch.engine.operator import Floats, Ints, Mask
+from fsptorch.engine.march import Attempt, March, Stalled
+from fsptorch.engine.operator import Floats, Ints, Mask, Operator
+from fsptorch.errors import LimitError
 from fsptorch.fsp import limits
+from fsptorch.fsp.drive import Drive
 from fsptorch.fsp.growth import predict
+from fsptorch.fsp.jets import Conditions
+from fsptorch.fsp.jumps import Jumps
 from fsptorch.fsp.lattice import Counts, distinct, locate
 from fsptorch.fsp.problem import Problem
-from fsptorch.fsp.rates import Conditions, build_operator, move_rates
+from fsptorch.fsp.rates import Fault, build_operator, move_rates
 from fsptorch.fsp.snapshots import Snapshots, loss_of
 from fsptorch.fsp.states import StateSet
 
 _FIRST_GROWTH = 6000  # States that may be added on a guess alone.
 _FORECAST_WORK = 1e8  # States × products after which a look ahead costs little.
-_OVERFILL = 3  # How far a block may outgrow its planned size before it is split.
 # As shares of the probability that a step may lose:
 _FIRST_MARGIN = 1e-4  # The least likely state in the first guess.
 _GUESS_MARGIN = 1e-2  # The least likely state to add later.
@@ -27,20 +30,14 @@ _NEARLY = 0.4  # A leak that calls for more states before the next step.
 _SPARSE = 0.6  # The set is chosen afresh when less than this share of it is worth keeping.
 
 
-class Crowded(Exception):  # noqa: N818
-    """The set has outgrown the block. The samples listed need the room, and should leave."""
-
-    def __init__(self, samples: Ints, states: int) -> None:
-        self.samples, self.states = samples, states
-
-
 class Block:
-    """Members that start together from given distributions, under constant inputs.
+    """Members that start together from given distributions, until the next switch.
 
     Args:
         problem: The model and the accuracy.
         start: Each member's distribution at its time 0.
-        conditions: The parameters and inputs of each matrix.
+        conditions: The parameters and inputs of each matrix; or if those vary, their drive, with
+            one member for each matrix.
         matrix: (member,), the matrix of each member.
         times: (member, stop), as `March` takes them.
         duration: The time over which the allowed leak is spread.
@@ -50,16 +47,22 @@ class Block:
         self,
         problem: Problem,
         start: Snapshots,
-        conditions: Conditions,
+        conditions: Conditions | Drive,
         matrix: Ints,
         times: Floats,
         duration: float,
     ) -> None:
-        self.problem, self.conditions, self.matrix = problem, conditions, matrix
-        self.sample, self.loss, self.duration = start.sample, start.loss.clone(), duration
-        self.march = March(
-            start.z, times, problem.method.integrator, problem.step_tolerance, problem.budget.room
-        )
+        self.problem, self.matrix, self.duration = problem, matrix, duration
+        self.sample, self.loss = start.sample, start.loss.clone()
+        self.drive = conditions if isinstance(conditions, Drive) else None
+        self._fixed, varying = conditions, None
+        # Each with the members that it concerns, and their matrices.
+        self.faults: list[tuple[Fault, Ints, Ints]] = []
+        if self.drive:
+            self._jumps = Jumps(self.drive)
+            varying = self.drive.varying(self._build, self.drive.spans[:, 0], np.zeros(len(matrix)))
+        integrator, room = problem.method.integrator, problem.budget.room
+        self.march = March(start.z, times, integrator, problem.step_tolerance, room, varying)
         self.states, self.peak = start.states, 0
         self._forecast_due = _FORECAST_WORK
         self._first_guess()
@@ -69,7 +72,7 @@ class Block:
         march = self.march
         while len(march.live):
             self._check_limits()
-            attempt = march.attempt(self.operator, self.matrix)
+            attempt = self._attempt()
             inner = self.space.inner
             self._check_faults(attempt)
             halo = attempt.z[:, inner:]
@@ -92,6 +95,37 @@ class Block:
             if len(march.live):
                 self._adapt(attempt, leak, good, before)
 
+    def _attempt(self) -> Attempt:
+        if self.drive:
+            self._jumps.apply(self.march, self.space)
+            self.faults = []
+        try:
+            return self.march.attempt(self.operator, self.matrix)
+        except Stalled as stalled:
+            clock = self.march.clock[stalled.member]
+            when = f"{clock:.6g} after a switch"
+            if self.drive:
+                when = f"t = {self.drive.spans[stalled.member, 0] + clock:.6g}"
+            raise LimitError(
+                f"the integration cannot meet its tolerance at {when} "
+                f"{self.problem.batch.describe(self.sample[stalled.member])}. "
+                "Look for a rate of extreme size, or one that is rough in time."
+            ) from None
+
+    def _build(self, members: Ints, conditions: Conditions) -> Operator:
+        operator, faults = build_operator(self.space, conditions)
+        self.faults += [(fault, members, np.arange(len(members))) for fault in faults]
+        return operator
+
+    def _conditions(self, ahead: float) -> Conditions:
+        """Of each matrix. If they vary, that long after its member's clock, or at its end."""
+        if isinstance(self._fixed, Conditions):
+            return self._fixed
+        drive, march = self._fixed, self.march
+        later = np.minimum(march.clock + ahead + drive.nudge, (march.end - drive.nudge).clip(min=0))
+        with torch.no_grad():
+            return drive.at(self.matrix, drive.spans[:, 0] + later)
+
     def _allowance(self, length: Floats) -> Floats:
         """The probability that a step of that length may lose."""
         return self.problem.leak * np.maximum(length / max(self.duration, 1e-300), 0.02)
@@ -99,20 +133,21 @@ class Block:
     def _check_limits(self) -> None:
         march, problem = self.march, self.problem
         limits.check_work(problem, march, self.operator, self.matrix, self.sample)
-        if march.products.max() * self.operator.size > self._forecast_due:
+        if march.products.max() * self.operator.size > self._forecast_due and not self.drive:
             self._forecast_due *= 8
             member = march.live[self.operator.spectrum[0][self.matrix[march.live]].argmin()]
             state = self.states[int(march.z[member, :, 0].argmax())]
-            rates = partial(move_rates, problem.moves, self.conditions, self.matrix[member])
+            rates = partial(move_rates, problem.moves, self._conditions(0), self.matrix[member])
             left = march.end[member] - march.clock[member]
             limits.check_forecast(problem, state, rates, left, self.sample[member])
 
     def _check_faults(self, attempt: Attempt) -> None:
-        members = attempt.members[attempt.accurate]
-        for fault in self.faults:
-            for z in self.march.z[members], attempt.z[attempt.last[attempt.accurate]]:
-                p = z[:, : self.space.inner, 0]
-                fault.check(self.space, self.conditions, self.matrix[members], p)
+        last = np.full(len(self.sample), -1)
+        last[attempt.members[attempt.accurate]] = attempt.last[attempt.accurate]
+        for fault, members, matrix in self.faults:
+            seen = last[members] >= 0
+            for z in self.march.z[members[seen]], attempt.z[last[members[seen]]]:
+                fault.check(self.states, matrix[seen], z[:, : self.space.inner, 0])
 
     def _adapt(self, attempt: Attempt, leak: Floats, good: Mask, before: Floats) -> None:
         """Grow the set where it leaks, and drop the part that the probability will not visit."""
@@ -159,22 +194,25 @@ class Block:
         self, weight: Floats, closed: int, guide: int, horizon: float, most: int
     ) -> Counts:
         moves = self.problem.moves
-        rates = partial(move_rates, moves, self.conditions, guide)
+        rates = partial(move_rates, moves, self._conditions(horizon / 2), guide)
         centre = self.states[int(self.march.z[self.march.live, :, 0].sum(0).argmax())]
         return predict(
-            self.states, weight, closed, centre, moves.changes, rates, max(horizon, 1e-150), most
+            self.states, weight, closed, centre, moves.steps, rates, max(horizon, 1e-150), most
         )
 
     def _move_to(self, inner: Counts, leaking: Ints | None = None) -> None:
         """Continue on another set, which those samples need. What it does not hold is lost."""
-        limits.check_states(self.problem, inner, self.sample[0] if leaking is None else leaking[0])
-        if len(self.sample) > _OVERFILL * self.problem.members(len(inner)):
-            raise Crowded(self.sample[:0] if leaking is None else leaking, len(inner))
+        limits.check_block(
+            self.problem, inner, self.sample, self.sample if leaking is None else leaking
+        )
         if self.problem.on_states:
             self.problem.on_states(inner)
-        self.space = StateSet(self.problem.moves, inner)
+        self.space = StateSet(self.problem.moves, inner, self.loss.device)
         self.inner_states = self.space.states[: self.space.inner]
-        self.operator, self.faults = build_operator(self.space, self.conditions)
+        self.operator, faults = build_operator(self.space, self._conditions(0))
+        self.faults = [(fault, np.arange(len(self.matrix)), self.matrix) for fault in faults]
+        if self.march.varying:
+            self.march.varying.rate[:] = -self.operator.spectrum[0] / 2
         old = self.march.z
         rows = torch.from_numpy(locate(self.inner_states, self.states)).to(old.device)
         self.loss += loss_of(old[:, rows < 0], self.problem.noise)

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from fsptorch.engine.devices import Device
-from fsptorch.fsp.lattice import distinct, locate
+from fsptorch.fsp.drive import Drive, Exposure
+from fsptorch.fsp.lattice import Counts, distinct, locate
 from fsptorch.fsp.method import FSP
-from fsptorch.fsp.rates import Conditions, build_operator
+from fsptorch.fsp.rates import build_operator
 from fsptorch.fsp.solve import as_problem, solution_of
 from fsptorch.fsp.states import StateSet
+from fsptorch.fsp.stationary import initial
+from fsptorch.fsp.upstream import Upstream
 from fsptorch.model.batch import Theta
 from fsptorch.model.network import Model
 from fsptorch.model.values import as_number
@@ -26,7 +29,7 @@ class Generator:
         species: The model's species.
         states: (state, species), int64.
         matrix: (*batch, state, state), sparse COO; entry [i, j] is the rate from state j to i.
-        start: (state,), the initial distribution.
+        start: (*batch, state), the initial distribution.
     """
 
     species: tuple[str, ...]
@@ -35,6 +38,7 @@ class Generator:
     start: Tensor
 
 
+@torch.no_grad()
 def generator(
     model: Model,
     experiment: Experiment,
@@ -50,17 +54,24 @@ def generator(
         model: The reaction network.
         experiment: Its `times` and `inputs` decide the states.
         theta: Parameter overrides by name. Their shapes broadcast to the batch shape.
-        at: The matrix has the input levels that hold from this time on.
+        at: The matrix has the rates that hold from this time on.
         method: The settings, by default `FSP()`.
         device: Where to work; by default where the tensors in `theta` are.
     """
-    problem, at = as_problem(model, experiment, theta, method, device), as_number(at, "at")
-    first, probability = problem.moves.start()
-    visited = [first]
+    problem, experiment = as_problem(model, experiment, theta, method, device)
+    at, batch, visited = as_number(at, "at"), problem.batch, list[Counts]()
     solution_of(replace(problem, on_states=visited.append), experiment)
-    space, batch = StateSet(problem.moves, distinct(np.concatenate(visited))[0]), problem.batch
-    levels = np.tile(experiment.levels(model, at), (len(batch), 1))
-    operator, _ = build_operator(space, Conditions(batch, (), np.arange(len(batch)), levels))
+    samples, until = (
+        np.arange(len(batch)),
+        Experiment([max(at, *experiment.times)], inputs=experiment.inputs),
+    )
+    upstream = Upstream(problem, until, samples, False) if model.odes else None
+    exposure = Exposure(experiment, experiment.pieces(at), experiment.start, at, upstream)
+    drive = Drive(problem, [exposure], samples)
+    first = initial(problem, drive)
+    inner = distinct(np.concatenate([first.states, *visited]))[0]
+    space = StateSet(problem.moves, inner, batch.values.device)
+    operator, _ = build_operator(space, drive.at(samples, np.full(len(batch), at)))
 
     row, column, slot = operator.entries()
     inside = row < space.inner
@@ -75,7 +86,7 @@ def generator(
         check_invariants=True,
     )
     states = space.states[: space.inner]
-    start = values.new_zeros(space.inner)
-    start[locate(states, first)] = values.new_tensor(probability)
+    start = values.new_zeros(len(batch), space.inner)
+    start[:, locate(states, first.states)] = first.z[..., 0]
     counts = torch.from_numpy(states).to(values.device, torch.int64)
-    return Generator(model.species, counts, matrix.coalesce(), start)
+    return Generator(model.species, counts, matrix.coalesce(), batch.unflatten(start))

@@ -10,15 +10,30 @@ from fsptorch.fsp.lattice import Counts
 from fsptorch.fsp.problem import Problem
 
 _MOST_EVENTS = 1e9  # Rate × time. Beyond this, rounding alone nears the tolerance.
+_JUMPS = 50  # With bursts, each so many jumps from a state count as a state.
+_OVERFILL = 3  # How far a block may outgrow its planned size before it is split.
 _SMALLER = (
     "Check the rates and their units, shorten the experiment, leave out an abundant species, "
     "or raise the method's"
 )
 
 
-def check_states(problem: Problem, states: Counts, sample: int) -> None:
-    """Refuse a state set past the limit."""
-    if len(states) > problem.method.max_states:
+class Crowded(Exception):  # noqa: N818
+    """The set has outgrown the block. The samples listed need the room, and should leave."""
+
+    def __init__(self, samples: Ints, states: int) -> None:
+        self.samples, self.states = samples, states
+
+
+def check_block(problem: Problem, states: Counts, members: Ints, leaking: Ints) -> None:
+    """Refuse a state set past the limit, and split a block that it overfills.
+
+    Both arrays list samples: that of each member, and those that need the states.
+    """
+    sample = leaking[0]
+    if len(members) > _OVERFILL * problem.members(len(states)):
+        raise Crowded(leaking, len(states))
+    if len(states) * max(len(problem.moves.changes) / _JUMPS, 1) > problem.method.max_states:
         species = problem.moves.model.species
         ranges = zip(species, states.min(0), states.max(0), strict=True)
         raise LimitError(
@@ -33,7 +48,7 @@ def check_forecast(
 ) -> None:
     """Refuse if, on the way from that state, a limit is sure to be passed."""
     method, moves = problem.method, problem.moves
-    for mean, states, work in forecast(state, moves.changes, rates, duration):
+    for mean, states, work in forecast(state, moves.steps, rates, duration):
         if states > method.max_states or work > method.max_work:
             counts = zip(moves.model.species, mean, strict=True)
             name = "max_states" if states > method.max_states else "max_work"
@@ -49,7 +64,8 @@ def check_work(
     problem: Problem, march: March, operator: Operator, matrix: Ints, sample: Ints
 ) -> None:
     """Refuse if even the cheapest way through the remaining time passes the limit."""
-    rate, left = -operator.spectrum[0][matrix] / 2, march.end - march.clock
+    rate = march.varying.rate if march.varying else -operator.spectrum[0][matrix] / 2
+    left = march.end - march.clock
     products = march.products + rate * left
     if products.max() * operator.size > problem.method.max_work:  # Else spare a closer look.
         products = march.least_products(operator, matrix)

@@ -7,7 +7,7 @@ from fsptorch.engine.devices import Budget
 from fsptorch.engine.operator import padded
 from fsptorch.fsp.lattice import Counts
 from fsptorch.fsp.method import FSP
-from fsptorch.fsp.states import Moves
+from fsptorch.fsp.moves import Moves
 from fsptorch.model.batch import Batch
 
 

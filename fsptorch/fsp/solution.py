@@ -40,7 +40,7 @@ class Solution:
     @property
     def integrator(self) -> str:
         """The names of the integrators that took steps, the busiest first."""
-        return " and ".join(name for name, _ in self.effort.steps.most_common())
+        return " and ".join(name for name, _ in self.effort.steps.most_common()) or "No integrator"
 
     def marginal(self, *species: str) -> Tensor:
         """The joint distribution of some species, (*batch, time, count, ...), counting from 0."""
@@ -55,7 +55,7 @@ class Solution:
         for size, column in zip(sizes, counts.T, strict=True):
             cell = cell * size + column
         flat = self.probability.new_zeros(*leading, int(np.prod(sizes)))
-        return flat.index_add_(-1, cell, self.probability).view(*leading, *sizes)
+        return flat.index_add(-1, cell, self.probability).view(*leading, *sizes)
 
     def mean(self, species: str) -> Tensor:
         """(*batch, time)."""
@@ -67,9 +67,9 @@ class Solution:
 
     def as_start(self) -> StateTable:
         """The distribution at the latest time, to use as another model's `initial`."""
-        if self.probability.ndim > 2:
+        if self.probability.ndim > self.times.ndim + 1:
             raise InputError("a start is one distribution, but this solution holds a batch.")
-        p = self.probability[self.times.argmax()]
+        p = self.probability.detach().reshape(self.times.numel(), -1)[self.times.argmax()]
         return StateTable(dict(zip(self.species, self.states.T, strict=True)), p / p.sum())
 
     def _counts(self, names: object) -> Tensor:
@@ -80,9 +80,10 @@ class Solution:
         return (self.states[:, None] * matrix).sum(-1)
 
     def __repr__(self) -> str:
-        batch = tuple(self.lost_mass.shape[:-1])
+        batch = tuple(self.lost_mass.shape[: self.lost_mass.ndim - self.times.ndim])
+        when = f"at {len(self.times)} time(s)" if self.times.ndim else "at rest"
         return (
-            f"Solution of {', '.join(self.species)} at {len(self.times)} time(s)"
+            f"Solution of {', '.join(self.species)} {when}"
             f"{f', batch {batch}' if batch else ''}\n"
             f"  {len(self.states):,} states, lost mass at most {self.lost_mass.max():.1e}\n"
             f"  {self.integrator}: {self.effort.steps.total():,} steps, "

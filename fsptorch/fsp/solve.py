@@ -4,18 +4,23 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fsptorch.engine.devices import Device
-from fsptorch.engine.operator import Floats
+from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import InputError
+from fsptorch.fsp.gradient import Tape
+from fsptorch.fsp.lattice import Counts, locate
 from fsptorch.fsp.method import FSP, as_method
+from fsptorch.fsp.moves import Moves
 from fsptorch.fsp.problem import Problem
+from fsptorch.fsp.reversal import Loss
 from fsptorch.fsp.snapshots import Snapshots
 from fsptorch.fsp.solution import Solution, moments
-from fsptorch.fsp.states import Moves
 from fsptorch.fsp.sweep import Reader, Sweep, Task
 from fsptorch.model.batch import Batch, Theta
 from fsptorch.model.network import Model
+from fsptorch.model.start import Stationary
 from fsptorch.protocol.experiment import Experiment, as_experiments
 from fsptorch.protocol.tree import Tree
 
@@ -37,21 +42,44 @@ def solve(
         method: The settings, by default `FSP()`.
         device: Where to work; by default where the tensors in `theta` are.
     """
-    return solution_of(as_problem(model, experiment, theta, method, device), experiment)
+    problem, experiment = as_problem(model, experiment, theta, method, device)
+    tape = Tape(problem, [experiment])
+    solution = solution_of(tape.problem, experiment)
+
+    def loss_of(slope: Tensor, _: int, __: Experiment, samples: Ints, states: Counts) -> Loss:
+        rows = locate(states, solution.states.cpu().numpy().astype(np.int32))
+        slope = slope.reshape(-1, *slope.shape[-2:])[samples]
+        return lambda time, z: (slope[:, time] * z[:, rows, 0]).sum()
+
+    return replace(solution, probability=tape.attach(solution.probability, loss_of))
+
+
+def stationary(
+    model: Model, theta: Theta | None = None, *, method: FSP | None = None, device: Device = None
+) -> Solution:
+    """The distribution after an endless wait with the inputs at rest, without a time axis.
+
+    It is the limit from the model's start. The arguments are those of `solve`.
+    """
+    if isinstance(model, Model) and not model.stationary:
+        model = model.replace(initial=Stationary(model.__getstate__()["initial"]))
+    found = solve(model, Experiment([0]), theta, method=method, device=device)
+    probability, lost = found.probability[..., 0, :], found.lost_mass[..., 0]
+    return replace(found, times=found.times[0] + torch.inf, probability=probability, lost_mass=lost)
 
 
 def as_problem(
     model: Model, experiment: Experiment, theta: Theta | None, method: FSP | None, device: Device
-) -> Problem:
+) -> tuple[Problem, Experiment]:
     """Check the arguments of a solve without sensitivities."""
-    if len(as_experiments(experiment, model)) > 1 or not isinstance(experiment, Experiment):
+    experiments = as_experiments(experiment, model)
+    if not isinstance(experiment, Experiment):
         raise InputError("expected one experiment, not a list. Make one call for each.")
-    method = as_method(method)
-    return Problem(
-        Moves(model), Batch.of(model, theta, device), (), method, 1e-4 * method.tolerance
-    )
+    method, batch = as_method(method), Batch.of(model, theta, device)
+    return Problem(Moves(model, batch), batch, (), method, 1e-4 * method.tolerance), experiments[0]
 
 
+@torch.inference_mode(False)
 def solution_of(problem: Problem, experiment: Experiment) -> Solution:
     """Solve, and put the distributions in the order of the batch and the times."""
     model, batch = problem.moves.model, problem.batch

@@ -11,8 +11,8 @@ import torch
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.threads import parallel_map
 from fsptorch.errors import LimitError
-from fsptorch.fsp.block import Crowded
 from fsptorch.fsp.crew import Crew
+from fsptorch.fsp.limits import Crowded
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.snapshots import Snapshots
 from fsptorch.fsp.walk import Effort, Walk

@@ -2,19 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
-import torch
 
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import parallel_map
-from fsptorch.fsp.block import Block, Crowded
+from fsptorch.fsp.block import Block
+from fsptorch.fsp.drive import Drive, Exposure
+from fsptorch.fsp.jets import Conditions
+from fsptorch.fsp.limits import Crowded
 from fsptorch.fsp.problem import Problem
-from fsptorch.fsp.rates import Conditions
 from fsptorch.fsp.snapshots import Snapshots
-from fsptorch.protocol.tree import Stretch, Tree
+from fsptorch.fsp.stationary import initial
+from fsptorch.fsp.upstream import Upstream
+from fsptorch.protocol.experiment import Experiment
+from fsptorch.protocol.tree import Levels, Stretch, Tree
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,13 @@ class _Pending:
     starts: list[Snapshots]
 
     def split(self, size: int) -> list["_Pending"]:
-        count = -(-len(self.stretches) // size)
+        """Into parts of at most that size. Stretches with varying inputs go apart."""
+        steady = np.array([stretch.steady for stretch in self.stretches])
+        kinds = [kind for kind in (np.flatnonzero(steady), np.flatnonzero(~steady)) if len(kind)]
         return [
             _Pending([self.stretches[i] for i in part], self.marks[part], self.starts)
-            for part in np.array_split(np.arange(len(self.stretches)), count)
+            for kind in kinds
+            for part in np.array_split(kind, -(-len(kind) // size))
         ]
 
 
@@ -67,16 +74,35 @@ class Walk:
     tree: Tree
     samples: Ints
     read: Callable[[Snapshots], None]
+    _upstreams: dict[Experiment, Upstream] = field(default_factory=dict)
 
     def run(self) -> Effort:
         """Solve the whole tree."""
-        states, probability = self.problem.moves.start()
-        z = self.problem.batch.values.new_zeros(len(self.samples), len(states), self.problem.width)
-        z[..., 0] = torch.from_numpy(probability).to(z.device)
-        loss = z.new_zeros(len(z), z.shape[2], z.shape[2])
-        start = Snapshots(states, z, loss, self.samples, np.zeros(len(z), np.int64))
         roots = self.tree.roots
-        return self._descend(_Pending(roots, np.zeros(len(roots), np.int64), [start]), 1000)
+        # A stationary start holds t at the clock's start, so each such time has its own.
+        _, first, marks = np.unique(
+            [r.start for r in roots], return_index=True, return_inverse=True
+        )
+        starts = [
+            replace(
+                initial(self.problem, self._drive([roots[i]])),
+                mark=np.full(len(self.samples), mark),
+            )
+            for mark, i in enumerate(first)
+        ]
+        return self._descend(_Pending(roots, marks, starts), max(len(starts[0].states), 300))
+
+    def _drive(self, stretches: Sequence[Stretch]) -> Drive:
+        exposures = []
+        for stretch in stretches:
+            experiment = stretch.experiment
+            if self.problem.moves.model.odes and experiment not in self._upstreams:
+                self._upstreams[experiment] = Upstream(
+                    self.problem, experiment, self.samples, False
+                )
+            pieces, upstream = experiment.pieces(stretch.start), self._upstreams.get(experiment)
+            exposures.append(Exposure(experiment, pieces, stretch.start, stretch.end, upstream))
+        return Drive(self.problem, exposures, self.samples)
 
     def _descend(self, pending: _Pending, states: int) -> Effort:
         effort = Effort()
@@ -123,13 +149,19 @@ class Walk:
         effort = Effort(block.peak, block.march.steps, int(block.march.products.sum()))
         return _Pending(children, np.array(marks), starts), effort
 
-    def _conditions(self, stretches: Sequence[Stretch]) -> tuple[Conditions, Ints]:
-        """One matrix for each set of levels and each sample, and the matrix of each member."""
-        kinds: dict[tuple[float, ...], int] = {}
+    def _conditions(self, stretches: Sequence[Stretch]) -> tuple[Conditions | Drive, Ints]:
+        """The matrices, and that of each member. Those with the same constant rates share one."""
+        problem, size = self.problem, len(self.samples)
+        model = problem.moves.model
+        if model.varies or not stretches[0].steady:
+            return self._drive(stretches), np.arange(len(stretches) * size)
+        kinds: dict[Levels, int] = {}
         kind = np.array([kinds.setdefault(stretch.levels, len(kinds)) for stretch in stretches])
-        size = len(self.samples)
-        sample, levels = np.tile(self.samples, len(kinds)), np.array(list(kinds)).repeat(size, 0)
-        conditions = Conditions(self.problem.batch, self.problem.free, sample, levels)
+        # No rate reads the odes or t, which only date a message.
+        rest = [0.0] * len(model.odes) + [stretches[0].start]
+        given = problem.batch.values.new_tensor(np.repeat([[*k, *rest] for k in kinds], size, 0))
+        sample = np.tile(self.samples, len(kinds))
+        conditions = Conditions(model, problem.batch, problem.free, sample, given)
         return conditions, (kind[:, None] * size + np.arange(size)).ravel()
 
     def _start(self, pending: _Pending) -> Snapshots:

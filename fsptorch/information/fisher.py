@@ -1,6 +1,7 @@
 """The Fisher information matrix of an experiment."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,11 +9,12 @@ from torch import Tensor
 
 from fsptorch.engine.devices import Device
 from fsptorch.errors import InputError, LimitError
+from fsptorch.fsp.gradient import Tape
 from fsptorch.fsp.method import FSP, as_method
+from fsptorch.fsp.moves import Moves
 from fsptorch.fsp.problem import Problem
-from fsptorch.fsp.states import Moves
 from fsptorch.fsp.sweep import Sweep
-from fsptorch.information.outcomes import OutcomeReader
+from fsptorch.information.outcomes import OutcomeReader, loss_of_information
 from fsptorch.model.batch import Batch, Theta
 from fsptorch.model.network import Model
 from fsptorch.model.values import as_selection
@@ -56,7 +58,6 @@ def fisher(
     return batch.unflatten(information[:, 0] if isinstance(experiment, Experiment) else information)
 
 
-@torch.inference_mode(False)  # Sensitivities need autograd, whatever the caller's mode.
 def unit_free_information(
     model: Model,
     experiments: Sequence[Experiment],
@@ -79,12 +80,16 @@ def unit_free_information(
             f"{len(batch):,} samples × {len(experiments):,} designs × {len(free)}² parameters pass "
             f"the limit of {_MOST_NUMBERS:.0e} numbers. Use fewer samples, or a coarser grid."
         )
-    result = batch.values.new_zeros(len(batch), len(experiments), len(free), len(free))
-    sweep = Sweep(experiments, lambda task: OutcomeReader(task, experiments, result), **listeners)
     observed = list({text for experiment in experiments for text in experiment.observe})
-    moves = Moves(model, readout(observed, model.species).sum(0) > 0)
-    sweep.run(Problem(moves, batch, free, method, 1e-2 * method.tolerance))
-    return result
+    moves = Moves(model, batch, readout(observed, model.species).sum(0) > 0)
+    tape = Tape(Problem(moves, batch, free, method, 1e-2 * method.tolerance), experiments)
+    with torch.inference_mode(False):  # Sensitivities need autograd, whatever the caller's mode.
+        result = batch.values.new_zeros(len(batch), len(experiments), len(free), len(free))
+        sweep = Sweep(
+            experiments, lambda task: OutcomeReader(task, experiments, result), **listeners
+        )
+        sweep.run(tape.problem)
+    return tape.attach(result, partial(loss_of_information, tape.problem))
 
 
 def as_free(free: Sequence[str] | None, model: Model) -> tuple[str, ...]:

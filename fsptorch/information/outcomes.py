@@ -8,7 +8,9 @@ from torch import Tensor
 
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import ModelError
-from fsptorch.fsp.lattice import distinct
+from fsptorch.fsp.lattice import Counts, distinct
+from fsptorch.fsp.problem import Problem
+from fsptorch.fsp.reversal import Loss
 from fsptorch.fsp.snapshots import Snapshots
 from fsptorch.fsp.sweep import Reader, Task
 from fsptorch.protocol.experiment import Experiment, readout
@@ -51,7 +53,7 @@ class OutcomeReader(Reader):
         for observe, view in self.view.items():
             if not (part := snapshots.marked(view[snapshots.mark])):
                 continue
-            z = _observed(part, readout(observe, problem.moves.model.species))
+            z = _observed(part.states, part.z, readout(observe, problem.moves.model.species))
             self._check_finite(part, z)
             p = z[..., 0].abs()
             information = (z / p.clamp_min(problem.noise)[..., None]).mT @ z
@@ -95,13 +97,37 @@ class OutcomeReader(Reader):
         return (error / (100 * problem.method.tolerance)).cpu().numpy()
 
 
-def _observed(part: Snapshots, matrix: np.ndarray) -> Tensor:
+def _observed(states: Counts, z: Tensor, matrix: Counts) -> Tensor:
     """Add up the states that look alike. This must come before the division by p."""
-    outcomes, outcome = distinct(part.states @ matrix.T)
-    if len(outcomes) == len(part.states):
-        return part.z
-    z = part.z.new_zeros(len(part), len(outcomes), part.z.shape[2])
-    return z.index_add_(1, torch.from_numpy(outcome).to(z.device), part.z)
+    outcomes, outcome = distinct(states @ matrix.T)
+    if len(outcomes) == len(states):
+        return z
+    sums = z.new_zeros(len(z), len(outcomes), z.shape[2])
+    return sums.index_add_(1, torch.from_numpy(outcome).to(z.device), z)
+
+
+def loss_of_information(
+    problem: Problem,
+    slope: Tensor,
+    number: int,
+    experiment: Experiment,
+    samples: Ints,
+    states: Counts,
+) -> Loss | None:
+    """Σ slope · F as a function of each snapshot, for the adjoint pass; None if that is 0."""
+    slope, matrix = slope[samples, number], readout(experiment.observe, problem.moves.model.species)
+
+    def loss(time: int, z: Tensor) -> Tensor:
+        z = _observed(states, z, matrix)
+        p, s = z[..., :1], z[..., 1 : 1 + len(problem.free)]
+        # 1 / p, but fading smoothly where p is only noise.
+        weighted = s * (p / (p**2 + (10 * problem.noise) ** 2))
+        return (
+            experiment.variables[1].tensor(z).expand(len(experiment.times))[time]
+            * (slope * (weighted.mT @ s)).sum()
+        )
+
+    return loss if slope.any() else None
 
 
 def _relative_error(information: Tensor, at_risk: Tensor, lost: Tensor, units: Tensor) -> Tensor:

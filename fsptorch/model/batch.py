@@ -37,7 +37,7 @@ class Batch:
         for name, value in as_mapping(theta, "theta").items():
             if name not in model.parameters:
                 raise InputError(f"theta: {unknown('parameter', name, model.parameters)}")
-            given[name] = as_tensor(value, f'parameter "{name}"')
+            given[name] = as_tensor(value, f'parameter "{name}"', graph=True)
         try:
             shape = np.broadcast_shapes(*(tensor.shape for tensor in given.values()))
         except ValueError:

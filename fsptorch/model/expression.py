@@ -3,7 +3,7 @@
 import ast
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -67,20 +67,22 @@ class Expression:
 
     Attributes:
         text: As the user wrote it.
+        functions: The user's own, by name.
         names: The variables that it reads, in order of first use.
+        jumps: Whether it has a comparison, `floor` or `ceil`.
     """
 
     text: str
+    functions: Mapping[str, Callable[..., Tensor]] = field(default_factory=dict, compare=False)
     names: tuple[str, ...] = field(init=False)
+    jumps: bool = field(init=False)
     _formula: _Formula = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        parser = _Parser(self.text)
+        parser = _Parser(self.text, self.functions)
         object.__setattr__(self, "_formula", parser.formula(parser.tree, 0))
         object.__setattr__(self, "names", tuple(parser.variables))
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return Expression, (self.text,)
+        object.__setattr__(self, "jumps", bool(parser.called & {"<", "floor", "ceil"}))
 
     def __call__(self, lookup: Lookup) -> Tensor:
         """Evaluate elementwise, with `lookup(name)` giving each variable's float64 tensor."""
@@ -97,7 +99,8 @@ class Expression:
 class _Parser:
     """Every name and number becomes a placeholder first, so `lambda` is a name like any other."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, functions: Mapping[str, Callable[..., Tensor]]) -> None:
+        self.functions, self.called = functions, set[str]()
         if len(text) > MAX_LENGTH:
             raise InputError(f"the expression is longer than {MAX_LENGTH} characters.")
         self.words: list[re.Match[str]] = []
@@ -136,9 +139,13 @@ class _Parser:
             case ast.BinOp(left=left, op=op, right=right):
                 return _apply(_OPERATORS[type(op)], parts(left, right))
             case ast.Compare(left=left, ops=ops, comparators=rest):
+                self.called.add("<")
                 return _apply(_chain([_OPERATORS[type(op)] for op in ops]), parts(left, *rest))
             case ast.Call(func=ast.Name(id=placeholder), args=args, keywords=[]):
                 name = self.words[int(placeholder[1:])][0]
+                self.called.add(name)
+                if name in self.functions and args:
+                    return _apply(self.functions[name], parts(*args))
                 return _apply(_function(name, len(args)), parts(*args))
         raise InputError(f"this is not arithmetic. {_HELP}")
 

@@ -10,9 +10,12 @@ from torch import Tensor
 
 from fsptorch.errors import InputError, located, unknown
 from fsptorch.model.expression import Expression
+from fsptorch.model.functions import Function
 from fsptorch.model.reaction import Reaction
-from fsptorch.model.start import StateTable
+from fsptorch.model.start import StateTable, Stationary
 from fsptorch.model.values import as_mapping, as_number, as_texts
+
+_KINDS = "species", "parameter", "input", "definition", "ode"
 
 
 class Model:
@@ -23,12 +26,16 @@ class Model:
         parameters: The value of each parameter.
         inputs: The resting value of each input that an experiment can set.
         definitions: Named expressions for propensities and other definitions to use.
-        initial: Starting counts by species (others are 0), or a `StateTable`.
+        initial: Starting values by name (others are 0), a `StateTable`, or `Stationary`.
+        odes: The rate of change of each upstream quantity, which is the same in all cells.
+        functions: Python functions or `nn.Module`s that expressions may call by name.
         time_unit: A label for outputs.
 
     Attributes:
         species: In order of first appearance in the reactions.
-        stoichiometry: (reaction, species), the net changes.
+        stoichiometry: (reaction, species), the net changes, without bursts.
+        initial: The starting counts, or those from which the stationary start is reached.
+        reads: For each reaction, the names on which it depends, through definitions too.
     """
 
     def __init__(
@@ -38,29 +45,58 @@ class Model:
         *,
         inputs: Mapping[str, float] | None = None,
         definitions: Mapping[str, str | float] | None = None,
-        initial: Mapping[str, int] | StateTable | None = None,
+        initial: Mapping[str, float] | StateTable | Stationary | None = None,
+        odes: Mapping[str, str] | None = None,
+        functions: Mapping[str, Callable[..., Any]] | None = None,
         time_unit: str | None = None,
     ) -> None:
         self._texts = as_texts(reactions, "reactions")
         if not self._texts:
             raise InputError("a model needs at least one reaction.")
-        self.reactions = tuple(Reaction.parse(text, n) for n, text in enumerate(self._texts, 1))
+        named = as_mapping(functions, "functions").items()
+        self.functions = MappingProxyType({n: Function(f'function "{n}"', f) for n, f in named})
+        self.reactions = tuple(
+            Reaction.parse(text, n, self.functions) for n, text in enumerate(self._texts, 1)
+        )
         self.species = tuple(dict.fromkeys(s for r in self.reactions for s in r.change))
         changes = [[r.change.get(s, 0) for s in self.species] for r in self.reactions]
         self.stoichiometry = np.array(changes, np.int32)
         self.parameters = _numbers(parameters, "parameter")
         self.inputs = _numbers(inputs, "input")
-        self.definitions = MappingProxyType(_definitions(definitions))
-        self.time_unit = time_unit
+        self.definitions = MappingProxyType(_ordered(self._parse(definitions, "definition")))
+        self.odes = MappingProxyType(self._parse(odes, "ode"))
+        self.time_unit, self.stationary = time_unit, isinstance(initial, Stationary)
         with located("initial"):
-            is_table = isinstance(initial, StateTable)
-            self.initial: StateTable = initial if is_table else StateTable(initial or {}, 1)  # type: ignore[assignment, arg-type]
-            for name in self.initial.counts:
-                if name not in self.species:
-                    raise InputError(unknown("species", name, self.species))
+            self._set_start(initial.start if isinstance(initial, Stationary) else initial)
         self._check_names()
         self._check_spelling()
-        self.reads = tuple(self._closure(r.propensity.names) for r in self.reactions)
+        self._check_upstream()
+        self.reads = tuple(
+            self.closure([*r.propensity.names, *(r.burst[1].names if r.burst else ())])
+            for r in self.reactions
+        )
+
+    def _parse(self, given: Mapping[str, Any] | None, kind: str) -> dict[str, Expression]:
+        parsed = {}
+        for name, text in as_mapping(given, f"{kind}s").items():
+            with located(f'{kind} "{name}"'):
+                text = text if isinstance(text, str) else repr(as_number(text, "it"))
+                parsed[name] = Expression(text, self.functions)
+        return parsed
+
+    def _set_start(self, start: Any) -> None:
+        self._start = start if isinstance(start, StateTable) else as_mapping(start, "the start")
+        counts = {} if isinstance(start, StateTable) else dict(start or {})
+        self.ode_start = tuple(as_number(counts.pop(name, 0), f'"{name}"') for name in self.odes)
+        self.initial = start if isinstance(start, StateTable) else StateTable(counts, 1)
+        for name in self.initial.counts:
+            if name not in self.species:
+                raise InputError(unknown("species", name, self.species))
+
+    @property
+    def varies(self) -> bool:
+        """Whether rates change with time even while the inputs do not."""
+        return any(not reads.isdisjoint({"t", *self.odes}) for reads in self.reads)
 
     def __setattr__(self, name: str, value: object) -> None:
         if hasattr(self, "reads"):
@@ -80,61 +116,80 @@ class Model:
             "parameters": dict(self.parameters),
             "inputs": dict(self.inputs),
             "definitions": {name: e.text for name, e in self.definitions.items()},
-            "initial": self.initial,
+            "initial": Stationary(self._start) if self.stationary else self._start,
+            "odes": {name: e.text for name, e in self.odes.items()},
+            "functions": {name: function.body for name, function in self.functions.items()},
             "time_unit": self.time_unit,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Model.__init__(self, **state)
 
-    def propensities(
+    def evaluate(
         self,
-        reactions: Sequence[int],
+        expressions: Sequence[Expression],
         values: Mapping[str, Tensor],
         on_read: Callable[[Tensor], Tensor] = lambda value: value,
     ) -> list[Tensor]:
-        """Evaluate some reactions elementwise.
+        """Evaluate some of the model's expressions elementwise.
 
         Args:
-            reactions: Their positions.
-            values: The species, parameters and inputs that they read, broadcastable together.
+            expressions: Propensities, for instance.
+            values: All that they read but definitions, broadcastable together.
             on_read: Applied to a variable at each place that reads it.
         """
-        scope = dict(values)
+        scope, wanted = dict(values), self.closure(n for e in expressions for n in e.names)
 
         def lookup(name: str) -> Tensor:
             return on_read(scope[name])
 
         for name, expression in self.definitions.items():
-            if any(name in self.reads[r] for r in reactions):
+            if name in wanted:
                 scope[name] = expression(lookup)
-        return [self.reactions[r].propensity(lookup) for r in reactions]
+        return [expression(lookup) for expression in expressions]
 
     def _check_names(self) -> None:
-        kinds: dict[str, str] = {}
-        groups = self.species, self.parameters, self.inputs, self.definitions
-        for kind, names in zip(
-            ("species", "parameter", "input", "definition"), groups, strict=True
-        ):
+        kinds: dict[str, str] = {"t": "time"}
+        groups = self.species, self.parameters, self.inputs, self.definitions, self.odes
+        for kind, names in zip(_KINDS, groups, strict=True):
             for name in names:
                 if name == "t":
                     raise InputError(f'"t" is time. Give the {kind} another name.')
                 if kinds.setdefault(name, kind) != kind:
                     raise InputError(f'"{name}" is declared as {kinds[name]} and as {kind}.')
         places = [(f'definition "{name}"', e) for name, e in self.definitions.items()]
-        for place, expression in places + [(r.place, r.propensity) for r in self.reactions]:
+        places += [(f'ode "{name}"', e) for name, e in self.odes.items()]
+        places += [(r.place, r.propensity) for r in self.reactions]
+        for place, expression in places + [
+            (r.place, r.burst[1]) for r in self.reactions if r.burst
+        ]:
             with located(place):
-                if "t" in expression.names:
-                    raise InputError(
-                        "rates that depend on t are not supported. "
-                        "Declare an input and switch it in the experiment."
-                    )
                 expression.check_names(kinds)
+
+    def _check_upstream(self) -> None:
+        """Refuse what an ODE or a burst's mean may not depend on."""
+        for name, expression in self.odes.items():
+            reads = self.closure(expression.names)
+            for other in sorted(reads & {"t", *self.species}):
+                raise InputError(
+                    f'ode "{name}" reads "{other}". It may read parameters, inputs and other odes.'
+                )
+            if expression.jumps or any(
+                self.definitions[n].jumps for n in reads & {*self.definitions}
+            ):
+                raise InputError(f'ode "{name}" must be continuous. Make its switch an input.')
+        for reaction in self.reactions:
+            reads = self.closure(reaction.burst[1].names if reaction.burst else ())
+            for other in sorted(reads - {*self.parameters, *self.definitions}):
+                raise InputError(
+                    f'{reaction.place}: a burst\'s mean may read only parameters, not "{other}".'
+                )
 
     def _check_spelling(self) -> None:
         """Refuse a species that can never be present, if another differs from it only in case."""
         for name, changes in zip(self.species, self.stoichiometry.T, strict=True):
-            absent = changes.max() <= 0 and name not in self.initial.counts
+            bursts = any(r.burst and r.burst[0] == name for r in self.reactions)
+            absent = changes.max() <= 0 and not bursts and name not in self.initial.counts
             for twin in self.species if absent else ():
                 if twin != name and twin.lower() == name.lower():
                     raise InputError(
@@ -142,7 +197,7 @@ class Model:
                         "If not, give its count in `initial`."
                     )
 
-    def _closure(self, names: Iterable[str]) -> frozenset[str]:
+    def closure(self, names: Iterable[str]) -> frozenset[str]:
         """The names with all that their definitions read."""
         found = set(names)
         for name in reversed(self.definitions):
@@ -160,14 +215,8 @@ def _numbers(given: Mapping[str, float] | None, kind: str) -> Mapping[str, float
     return MappingProxyType({name: as_number(value, f'{kind} "{name}"') for name, value in items})
 
 
-def _definitions(given: Mapping[str, str | float] | None) -> dict[str, Expression]:
-    """The parsed definitions, each after those that it reads."""
-    parsed = {}
-    for name, text in as_mapping(given, "definitions").items():
-        with located(f'definition "{name}"'):
-            parsed[name] = Expression(
-                text if isinstance(text, str) else repr(as_number(text, "it"))
-            )
+def _ordered(parsed: Mapping[str, Expression]) -> dict[str, Expression]:
+    """The definitions, each after those that it reads."""
     try:
         order = list(
             TopologicalSorter({name: e.names for name, e in parsed.items()}).static_order()

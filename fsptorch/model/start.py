@@ -60,3 +60,19 @@ def _column(name: str, column: Any, rows: int) -> NDArray[np.int32]:
             f"Counts are whole numbers from 0 to {MAX_COUNT:,}."
         )
     return counts.astype(np.int32)
+
+
+class Stationary:
+    """The distribution after an endless wait, with the inputs at rest and `t` held at the start.
+
+    It depends on the parameters, and carries their sensitivities.
+
+    Args:
+        start: Counts, or a `StateTable`, from which that is reached. They fix conserved totals.
+    """
+
+    def __init__(self, start: Mapping[str, Any] | StateTable | None = None) -> None:
+        self.start = start
+
+    def __repr__(self) -> str:
+        return f"Stationary({self.start!r})"

@@ -1,13 +1,16 @@
 """Turn what a user passes into checked numbers and names."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.autograd import forward_ad
 
 from fsptorch.errors import InputError, unknown
 from fsptorch.model.expression import NAME
@@ -15,12 +18,17 @@ from fsptorch.model.expression import NAME
 MAX_COUNT = 10**8
 
 
-def as_tensor(value: Any, what: str) -> Tensor:
-    """Numbers of any shape as float64; a tensor stays on its device."""
+def as_tensor(value: Any, what: str, graph: bool = False) -> Tensor:
+    """Numbers of any shape as float64. A tensor keeps its device, and with `graph` its gradient."""
     if isinstance(value, Tensor) and not value.is_complex():
-        if value.requires_grad and torch.is_grad_enabled():
-            raise InputError(f"{what} asks for gradients, which are not supported. Use .detach().")
-        return value.detach().double()
+        if value.requires_grad and torch.is_grad_enabled() and not graph:
+            raise InputError(
+                f"{what} asks for gradients, which it cannot have here. Use .detach(), or for a "
+                "parameter pass the tensor in `theta`."
+            )
+        if forward_ad.unpack_dual(value).tangent is not None or is_functorch_wrapped_tensor(value):
+            raise InputError(f"{what}: only reverse mode is supported, by torch.autograd.")
+        return (value if graph else value.detach()).double()
     try:
         array = np.asarray(value)
         if array.dtype.kind in "biuf":
@@ -32,8 +40,10 @@ def as_tensor(value: Any, what: str) -> Tensor:
 
 def as_numbers(value: Any, what: str) -> tuple[float, ...]:
     """One finite number or a flat list of them."""
-    if type(value) is float and math.isfinite(value):  # The usual case, many times in a large grid.
-        return (value,)
+    if (
+        type(value) in (float, int) and abs(value) < 1e300
+    ):  # The usual case, many times in a large grid.
+        return (float(value),)
     tensor = as_tensor(value, what)
     if tensor.ndim > 1:
         raise InputError(f"{what} must be a flat list, not of shape {tuple(tensor.shape)}.")
@@ -58,6 +68,52 @@ def as_whole(value: Any, what: str, least: int, most: float = np.inf) -> int:
         span = f"{least} or more" if most == np.inf else f"from {least} to {most:,}"
         raise InputError(f"{what} must be a whole number, {span}, not {number:g}.")
     return int(number)
+
+
+@dataclass(frozen=True)
+class Variable:
+    """Numbers that may have been given as tensors which ask for gradients.
+
+    Attributes:
+        numbers: Their values.
+        source: If any asks for a gradient, the tensor or the list that was given.
+    """
+
+    numbers: tuple[float, ...]
+    source: Any = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, given: Any, what: str) -> "Variable":
+        """From one number, a flat list of them, or a tensor."""
+        listed = isinstance(given, list | tuple)
+        items = given if listed else [given]
+        tracked = any(isinstance(item, Tensor) and item.requires_grad for item in items)
+        with torch.no_grad() if tracked else nullcontext():
+            numbers = (
+                tuple(as_number(x, what) for x in items) if listed else as_numbers(given, what)
+            )
+        return cls(numbers, list(items) if tracked else None)
+
+    def now(self) -> "Variable":
+        """With the values that its tensors have now, which an optimiser may have changed."""
+        if self.source is None:
+            return self
+        with torch.no_grad():
+            return Variable(as_numbers(self.tensor(), "a time, level or cell count"), self.source)
+
+    def tensor(self, like: Tensor | None = None) -> Tensor:
+        """The numbers, differentiable, on the device of `like` or else the CPU."""
+        options: dict[str, Any] = {
+            "dtype": torch.float64,
+            "device": "cpu" if like is None else like.device,
+        }
+        if self.source is None:
+            return torch.tensor(self.numbers, **options)
+        parts = [
+            x.to(**options) if isinstance(x, Tensor) else torch.tensor(x, **options)
+            for x in self.source
+        ]
+        return torch.cat([part.reshape(-1) for part in parts])
 
 
 def as_mapping(value: Any, what: str) -> dict[str, Any]:

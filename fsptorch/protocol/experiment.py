@@ -1,16 +1,21 @@
 """One experiment: what is applied, when cells are sampled, and what is counted in them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fsptorch.errors import InputError, located, unknown
 from fsptorch.model.network import Model
-from fsptorch.model.values import as_mapping, as_number, as_numbers, as_texts
-from fsptorch.protocol.signals import Steps
+from fsptorch.model.values import Variable, as_mapping, as_texts
+from fsptorch.protocol.signals import Curve, Signal, Steps, as_signal
+
+_AT_REST = Steps({})
 
 
 @dataclass(frozen=True, init=False)
@@ -21,22 +26,26 @@ class Experiment:
         times: When cells are sampled, in any order. Results keep that order.
         cells: The cells per sample: one number, or one for each time.
         observe: What is counted, jointly, in each cell: species, or sums such as "nuc + cyto".
-        inputs: `Steps` for each input that leaves its resting value. A number holds from 0.
+        inputs: A signal, such as `Steps`, for each input that leaves its resting value. A number
+            holds from 0, and so does a function of time.
     """
 
     times: tuple[float, ...]
     cells: tuple[float, ...]
     observe: tuple[str, ...]
-    inputs: Mapping[str, Steps]
+    inputs: Mapping[str, Signal]
+    variables: tuple[Variable, Variable] = field(compare=False, repr=False)
 
     def __init__(
         self,
         times: Any,
         cells: Any = 1,
         observe: Sequence[str] | None = None,
-        inputs: Mapping[str, Steps | float] | None = None,
+        inputs: Mapping[str, Any] | None = None,
     ) -> None:
-        times, cells = as_numbers(times, "times"), as_numbers(cells, "cells")
+        named = {"times": times, "cells": cells}.items()
+        variables = tuple(v if isinstance(v, Variable) else Variable.of(v, n) for n, v in named)
+        times, cells = (variable.numbers for variable in variables)
         if not times:
             raise InputError("times is empty. Give at least one time.")
         if len(cells) not in (1, len(times)):
@@ -45,10 +54,8 @@ class Experiment:
             )
         if min(cells) < 0:
             raise InputError(f"cells must not be negative, but one is {min(cells):g}.")
-        signals = {
-            name: given if isinstance(given, Steps) else _constant(name, given)
-            for name, given in as_mapping(inputs, "inputs").items()
-        }
+        signals = {n: as_signal(given, n) for n, given in as_mapping(inputs, "inputs").items()}
+        object.__setattr__(self, "variables", variables)
         object.__setattr__(self, "times", times)
         object.__setattr__(self, "cells", cells * (len(times) // len(cells)))
         object.__setattr__(self, "observe", () if observe is None else as_texts(observe, "observe"))
@@ -67,12 +74,48 @@ class Experiment:
         """When the cells are in the model's initial state."""
         return min([0.0, *(time for steps in self.inputs.values() for time in steps.times[:1])])
 
-    def levels(self, model: Model, time: float) -> tuple[float, ...]:
-        """The values of the model's inputs from that time on."""
+    def pieces(self, time: float) -> dict[str, int]:
+        """The piece of each signal that holds from that time on."""
+        return {name: signal.piece(time) for name, signal in self.inputs.items()}
+
+    def levels(self, model: Model, pieces: Mapping[str, int]) -> tuple[Hashable, ...]:
+        """`Signal.key` of each of the model's inputs, in those pieces."""
         return tuple(
-            self.inputs[name].at(time, resting) if name in self.inputs else resting
+            self.inputs[name].key(pieces[name], resting) if name in pieces else resting
             for name, resting in model.inputs.items()
         )
+
+    def varies(self, model: Model, pieces: Mapping[str, int]) -> bool:
+        """Whether an input changes within those pieces."""
+        return not all(isinstance(level, float) for level in self.levels(model, pieces))
+
+    def input_values(
+        self, model: Model, pieces: Mapping[str, int], t: Tensor, watch: Any = None
+    ) -> Tensor:
+        """(time, input), for t (time, 1). The user's own functions run under the watch."""
+        columns = [t[:, :0]]
+        for name, resting in model.inputs.items():
+            signal = self.inputs.get(name, _AT_REST)
+            with watch if watch and isinstance(signal, Curve) else nullcontext():
+                columns.append(signal.level(pieces.get(name, 0), t, resting))
+        return torch.cat(columns, 1)
+
+    @property
+    def kinks(self) -> NDArray[np.float64]:
+        """Where its signals are not smooth, other than between pieces."""
+        return np.array([time for signal in self.inputs.values() for time in signal.kinks])
+
+    @property
+    def tracked(self) -> list[Variable]:
+        """Its times, cells and levels that ask for gradients."""
+        own = [*self.variables, *(v for signal in self.inputs.values() for v in signal.variables)]
+        return [variable for variable in own if variable.source is not None]
+
+    def rebuilt(self, change: Callable[[Variable], Variable]) -> "Experiment":
+        """The experiment with each of its variables changed."""
+        times, cells = map(change, self.variables)
+        inputs = {name: signal.rebuilt(change) for name, signal in self.inputs.items()}
+        return Experiment(times, cells, self.observe, inputs)
 
     def check(self, model: Model) -> None:
         """Refuse names that the model does not have."""
@@ -104,10 +147,4 @@ def as_experiments(given: Any, model: Model) -> list[Experiment]:
         raise InputError(f"expected an ft.Experiment or a list of them, not {given!r:.80}.")
     for experiment in {(e.observe, *e.inputs): e for e in experiments}.values():
         experiment.check(model)
-    return experiments
-
-
-def _constant(name: str, level: Any) -> Steps:
-    if isinstance(level, Mapping):
-        raise InputError(f'input "{name}": write ft.Steps({level!r:.80}).')
-    return Steps({0.0: as_number(level, f'input "{name}"')})
+    return [e.rebuilt(Variable.now) if e.tracked else e for e in experiments]

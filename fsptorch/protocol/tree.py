@@ -1,29 +1,44 @@
-"""Merge experiments into a tree of constant-input stretches, so that nothing is solved twice."""
+"""Merge experiments into a tree of stretches between switches, so that nothing is solved twice."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from fsptorch.model.network import Model
 from fsptorch.protocol.experiment import Experiment
 
-Levels = tuple[float, ...]
+Levels = tuple[Hashable, ...]
 
 
 @dataclass(eq=False)
 class Stretch:
-    """A time during which the inputs are constant, reached by one history.
+    """A time during which no input switches, reached by one history.
 
     Attributes:
         start: When it begins.
-        levels: The value of each of the model's inputs.
+        levels: The value of each of the model's inputs, or what identifies one that varies.
+        experiment: The one that stays longest in it, and so stands for the rest.
+        end: When that one leaves it.
         readings: The number of the snapshot wanted at each time.
         branches: What follows a switch at each time, to each set of levels.
     """
 
     start: float
     levels: Levels
+    experiment: Experiment
+    end: float = -math.inf
     readings: dict[float, int] = field(default_factory=dict)
     branches: dict[tuple[float, Levels], "Stretch"] = field(default_factory=dict)
+
+    def hold(self, experiment: Experiment, until: float) -> None:
+        """Note that an experiment stays in it until then."""
+        if until > self.end:
+            self.experiment, self.end = experiment, until
+
+    @property
+    def steady(self) -> bool:
+        """Whether the inputs are constant."""
+        return all(isinstance(level, float) for level in self.levels)
 
     @property
     def stops(self) -> list[float]:
@@ -54,17 +69,19 @@ class Tree:
         self.duration = max(max(e.times) - e.start for e in experiments)
 
     def _add(self, model: Model, experiment: Experiment) -> list[int]:
-        switches = {t for steps in experiment.inputs.values() for t in steps.times}
+        switches = {t for steps in experiment.inputs.values() for t in steps.breaks}
         ahead = sorted(switches - {experiment.start}, reverse=True)
-        key = experiment.start, experiment.levels(model, experiment.start)
-        stretch = self._roots.setdefault(key, Stretch(*key))
+        key = experiment.start, experiment.levels(model, experiment.pieces(experiment.start))
+        stretch = self._roots.setdefault(key, Stretch(*key, experiment))
         numbers = {}
         for time in sorted(experiment.times):
             # The state is continuous, so a snapshot at a switch belongs to the stretch before it.
             while ahead and ahead[-1] < time:
-                key = ahead[-1], experiment.levels(model, ahead.pop())
+                key = ahead[-1], experiment.levels(model, experiment.pieces(ahead.pop()))
                 if key[1] != stretch.levels:
-                    stretch = stretch.branches.setdefault(key, Stretch(*key))
+                    stretch.hold(experiment, key[0])
+                    stretch = stretch.branches.setdefault(key, Stretch(*key, experiment))
+            stretch.hold(experiment, time)
             numbers[time] = stretch.readings.setdefault(time, self.size)
             self.size = max(self.size, numbers[time] + 1)
         return [numbers[time] for time in experiment.times]

@@ -27,16 +27,6 @@ def signed(size, columns, matrices=2, seed=0, device="cpu"):
     return Operator.from_entries(size, *parts), dense.transpose(2, 3, 0, 1)
 
 
-def integrate(operator, z, times, integrator, tolerance):
-    march = March(z.clone(), times, integrator, tolerance)
-    result = torch.empty(*times.shape, *z.shape[1:], dtype=z.dtype, device=z.device)
-    while len(march.live):
-        attempt = march.attempt(operator, np.arange(len(z)))
-        outputs = march.accept(attempt, attempt.accurate)
-        result[attempt.members[attempt.owner[outputs]], attempt.stop[outputs]] = attempt.z[outputs]
-    return result
-
-
 def coupled(jets):
     """The block matrix that acts on the columns of z, stacked."""
     size = jets.shape[-1]
@@ -63,7 +53,7 @@ def test_a_matrix_that_is_no_generator(integrator, transposed):
         operator, dense = operator.transpose(), dense.swapaxes(-1, -2)
     z = torch.from_numpy(np.random.default_rng(1).normal(size=(2, 12, 4)))
     times = np.array([[0, 0.3, 2.0], [0.1, 0.1, 1.0]])
-    found = integrate(operator, z, times, integrator, 1e-12)
+    found = March(z.clone(), times, integrator, 1e-12).finish(operator, np.arange(2))
     for b, j in np.ndindex(times.shape):
         exact = expm(coupled(dense[b]) * times[b, j]) @ z[b].T.ravel().numpy()
         np.testing.assert_allclose(found[b, j].T.ravel(), exact, atol=1e-8 * np.abs(exact).max())

@@ -139,7 +139,7 @@ def test_the_exported_generator_reproduces_the_solution():
     assert exported.matrix.is_sparse
     assert (exported.states[:, :2].sum(1) == 1).all()
     for matrix, k_off in zip(exported.matrix.to_dense(), [0.1, 0.4], strict=True):
-        p = expm(30 * matrix.numpy()) @ exported.start.numpy()
+        p = expm(30 * matrix.numpy()) @ exported.start[0].numpy()
         exact = ft.solve(model, experiment, {"k_off": k_off}).marginal("RNA").numpy()
         assert total_error(np.bincount(exported.states[:, 2], p)[None], exact) < 1e-6
 

@@ -15,7 +15,7 @@ from fsptorch.engine.kernels.lanes import (
     store,
     total,
 )
-from fsptorch.engine.kernels.recurrence import ROUND, Recurrence
+from fsptorch.engine.kernels.recurrence import ROUND, UNROLLED, Recurrence
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.threads import checkpoint, share
 
@@ -28,7 +28,8 @@ def run(job: Recurrence, first: Ints, last: Ints) -> None:
     tensors = operator.source.view(-1), operator.slot.view(-1), operator.table, job.abc, job.weights
     arrays = [tensor.numpy() for tensor in (*tensors, job.terms, job.sums, job.sizes)]
     # Tuple lengths are compile-time constants, which fix the vector width and unroll each row.
-    shape = (0,) * job.terms.shape[-1], (0,) * operator.source.shape[1]
+    entries = operator.source.shape[1]
+    shape = (0,) * job.terms.shape[-1], (0,) * entries if entries <= UNROLLED else np.empty(entries)
 
     def advance(members: Ints) -> None:
         stride = ROUND * max(1, _WORK_PER_CALL // (ROUND * operator.size * len(members)))

@@ -26,13 +26,14 @@ class Body(Resolvent):
         factors = np.empty((len(matrix), (last - first + 1).sum()))
         pattern = [tensor.numpy() for tensor in (operator.source, operator.slot, operator.table)]
         self._arrays = *pattern, matrix, gamma, first, last, factors
-        self._costs = [cost * operator.size for cost in self.costs(operator, len(matrix))]
+        costs = self.costs(operator, len(matrix), operator.envelope.width)
+        self._costs = [cost * operator.size for cost in costs]
         share(lambda part: _factorise(*self._arrays, part), np.full(len(matrix), self._costs[0]))
 
     @staticmethod
-    def costs(operator: Operator, members: int) -> tuple[float, float, float]:
+    def costs(operator: Operator, members: int, band: float) -> tuple[float, float, float]:
         """Measured in nanoseconds per row."""
-        band, vectors = operator.envelope.width, max(operator.table.shape[2] / 8, 1)
+        vectors = max(operator.table.shape[2] / 8, 1)
         product = operator.source.shape[1] * (0.5 if operator.table.shape[2] < 4 else vectors)
         factorise, solve = 45 + 4 * band + 0.1 * band**2, (24 + 0.8 * band) * vectors
         solve += 50_000 / (operator.size * members)  # Python's part in each term.

@@ -10,6 +10,7 @@ from fsptorch.engine.operator import Ints, Operator
 # Terms come in multiples of this: the two term buffers alternate, and sums are updated on every
 # third term, when a row holds three consecutive terms at once.
 ROUND = 6
+UNROLLED = 24  # A row with more entries, as bursts make, is a loop of any length.
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,11 @@ class Resolvent(ABC):
 
     @staticmethod
     @abstractmethod
-    def costs(operator: Operator, members: int) -> tuple[float, float, float]:
-        """A factorisation and a term, in operator products per member; and a factor's bytes."""
+    def costs(operator: Operator, members: int, band: float) -> tuple[float, float, float]:
+        """A factorisation and a term, in operator products per member; and a factor's bytes.
+
+        The band is the mean number of entries on one side of the diagonal.
+        """
 
     @abstractmethod
     def solve(self, factor: Ints, z: Tensor, out: Tensor) -> None:

@@ -36,9 +36,9 @@ class Body(Resolvent):
             before = upper.copy_(middle @ upper)
 
     @staticmethod
-    def costs(operator: Operator, members: int) -> tuple[float, float, float]:
+    def costs(operator: Operator, members: int, band: float) -> tuple[float, float, float]:
         """From the numbers moved and the arithmetic; not measured."""
-        size, columns = _block(operator), operator.table.shape[2]
+        size, columns = max(1.5 * band, _LEAST_BLOCK), operator.table.shape[2]
         solve = 3 + size / columns
         # Each block row takes several calls, in which a GPU does a million rows of a product.
         calls = 1e6 * (2 + operator.size / size) / max(operator.size * members, 30_000)

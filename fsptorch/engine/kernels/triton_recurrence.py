@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fsptorch.engine.kernels.recurrence import ROUND, Recurrence
+from fsptorch.engine.kernels.recurrence import ROUND, UNROLLED, Recurrence
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import checkpoint
 
@@ -35,6 +35,7 @@ def run(job: Recurrence, first: Ints, last: Ints) -> None:
     arguments = *(t.contiguous() for t in tensors), job.terms, job.sums, sizes, plan, done
     extents = rows, operator.table.shape[1], job.weights.shape[1], tiles, count
     shape = {"entries": operator.source.shape[1], "columns": columns, "lanes": lanes}
+    shape["unrolled"] = shape["entries"] if shape["entries"] <= UNROLLED else 4
 
     def launch() -> None:
         for offset in range(1, _GRAPH + 1):
@@ -87,6 +88,7 @@ def term(
     tiles: tl.tensor,
     count: tl.tensor,
     offset: tl.tensor,
+    unrolled: tl.constexpr,
     entries: tl.constexpr,
     columns: tl.constexpr,
     lanes: tl.constexpr,
@@ -107,7 +109,7 @@ def term(
         other = terms + (2 * m + k % 2) * rows * columns
 
         product = tl.zeros((height, lanes), tl.float64)
-        for e in tl.static_range(entries):
+        for e in tl.range(entries, loop_unroll_factor=unrolled):
             j = tl.load(source + row * entries + e, real, 0).to(tl.int64) * columns
             s = tl.load(slot + row * entries + e, real, 0).to(tl.int64) * columns
             product += tl.load(table + s) * tl.load(u + j + column, inside, 0.0)

@@ -1,0 +1,179 @@
+"""What a batch of matrices is exposed to over time, and the varying operator that results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.engine.operator import Floats, Ints, Operator
+from fsptorch.engine.varying import Varying
+from fsptorch.errors import InputError, ModelError
+from fsptorch.fsp.jets import Conditions, Scope
+from fsptorch.fsp.landmarks import JUMP, PRECISION, Landmarks, Watch, scan
+from fsptorch.fsp.problem import Problem
+from fsptorch.fsp.upstream import Upstream
+from fsptorch.protocol.experiment import Experiment
+
+_PROBES = 1.0, 7.0  # Rates are scanned with all counts at each of these.
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """A time during which each of an experiment's signals stays in one piece."""
+
+    experiment: Experiment
+    pieces: Mapping[str, int]
+    begin: float
+    end: float
+    upstream: Upstream | None
+
+
+@dataclass(frozen=True)
+class Drive:
+    """Each pair of an exposure and a sample, in that order, is one matrix."""
+
+    problem: Problem
+    exposures: Sequence[Exposure]
+    samples: Ints
+
+    @cached_property
+    def spans(self) -> Floats:
+        """(matrix, 2), when each begins and ends."""
+        return np.repeat([(e.begin, e.end) for e in self.exposures], len(self.samples), 0)
+
+    @cached_property
+    def varies(self) -> bool:
+        """Whether any rate changes with time."""
+        model = self.problem.moves.model
+        return model.varies or any(e.experiment.varies(model, e.pieces) for e in self.exposures)
+
+    @cached_property
+    def nudge(self) -> float:
+        """The precision of a landmark's time."""
+        return PRECISION * float(np.abs(self.spans).max())
+
+    def at(self, matrix: Ints, times: Floats | Tensor, watch: Watch | None = None) -> Conditions:
+        """The conditions of those matrices at those times."""
+        model, batch = self.problem.moves.model, self.problem.batch
+        t = times if isinstance(times, Tensor) else batch.values.new_tensor(times)
+        kind, sample = matrix // len(self.samples), self.samples[matrix % len(self.samples)]
+        inputs = t.new_zeros(len(t), len(model.inputs))
+        upstream = t.new_zeros(len(t), len(model.odes), 1 + len(self.problem.free))
+        for number in np.unique(kind):
+            exposure, rows = self.exposures[number], np.flatnonzero(kind == number)
+            # A watch has to see every time, so that its parts line up.
+            seen = np.arange(len(t)) if watch else rows
+            values = exposure.experiment.input_values(model, exposure.pieces, t[seen, None], watch)
+            inputs[rows] = values[rows] if watch else values
+            if exposure.upstream:
+                upstream[rows] = exposure.upstream.at(sample[rows], t[rows])
+        given = torch.cat([inputs, upstream[..., 0], t[:, None]], 1)
+        return Conditions(model, batch, self.problem.free, sample, given, upstream[..., 1:])
+
+    @cached_property
+    @torch.no_grad()
+    def landmarks(self) -> list[Landmarks]:
+        """Of each matrix."""
+
+        def rates(matrix: Ints, times: Floats, watch: Watch) -> Tensor:
+            values = self._probe(self.at(matrix, times, watch).scope, watch)
+            self._check_jumps(watch, matrix)
+            return values
+
+        kinks = [e.experiment.kinks for e in self.exposures for _ in self.samples]
+        found = scan(rates, self.spans, kinks)
+        for matrix, landmarks in enumerate(found):
+            if not np.isnan(landmarks.pole):
+                member = self.problem.batch.describe(self.samples[matrix % len(self.samples)])
+                raise ModelError(
+                    f"a propensity blows up at t = {round(landmarks.pole, 9) + 0:.6g} {member}. "
+                    "Look for a division by zero."
+                )
+        return found
+
+    def _probe(self, scope: Scope, watch: Watch) -> Tensor:
+        """The propensities that can vary, at the probe counts; (time, reaction · probe)."""
+        model, t = self.problem.moves.model, scope["t"]
+        timed = {"t", *model.inputs, *model.odes}
+        varying = [
+            r.propensity
+            for r, reads in zip(model.reactions, model.reads, strict=True)
+            if reads & timed
+        ]
+        counts = dict.fromkeys(model.species, t.new_tensor(_PROBES))
+        with watch:
+            values = model.evaluate(varying, scope | counts)
+        return torch.cat([t * 0, *(value.expand(len(t), len(_PROBES)) for value in values)], 1)
+
+    @staticmethod
+    def _check_jumps(watch: Watch, matrix: Ints) -> None:
+        for part, kind, _ in watch.parts:
+            if kind == JUMP and part.shape[1] == len(_PROBES):
+                values = np.nan_to_num(part.numpy(force=True))
+                if (
+                    np.ptp(values, axis=1).any()
+                    and np.diff(values, axis=0)[np.diff(matrix) == 0].any()
+                ):
+                    raise InputError(
+                        "a comparison, floor or ceil depends on both a count and time. "
+                        "Split it, as in (t > 5) * (X > 2), or use a smooth threshold."
+                    )
+
+    def shifts(self, matrix: Ints, times: Floats, columns: Ints) -> tuple[Tensor, Tensor]:
+        """How landmarks move, since a part g(t) stays zero at each: by −δg / g′.
+
+        Returns:
+            For each, a zero with the gradient of its time; and its sensitivities, (landmark, free).
+        """
+        both = np.tile(np.arange(len(times)), 2)
+        with torch.enable_grad():
+            sides = np.concatenate([times - self.nudge, times + self.nudge])
+            t, watch = (
+                self.problem.batch.values.new_tensor(sides).requires_grad_(),
+                Watch(len(sides)),
+            )
+            conditions = self.at(matrix[both], t, watch)
+            scope, deltas = conditions.perturbed(conditions.scope, 1)
+            self._probe(scope, watch)
+            g = watch.columns(t)[0][np.arange(len(t)), columns[both]]
+            leaves = [t, *deltas.values()]
+            slopes = torch.autograd.grad(g.sum(), leaves, retain_graph=True, materialize_grads=True)
+            # On one side of a kink, g may be flat.
+            slope, *moved = (each.nan_to_num().view(2, -1) for each in slopes)
+            weight = -slope / (slope**2).sum(0).clamp_min(1e-300)
+            zero = (weight * (g - g.detach()).view(2, -1)).sum(0)
+        sensitivities = [(weight * each).sum(0) for each in moved]
+        return zero, torch.stack([zero.detach(), *sensitivities], 1)[:, 1:]
+
+    def sharp(self, jumps_only: bool) -> tuple[Ints, Floats, Ints]:
+        """The matrix, time and column of each jump, and of each kink too."""
+        found = [(each, each.jumps | (not jumps_only)) for each in self.landmarks]
+        matrix = np.repeat(np.arange(len(found)), [mask.sum() for _, mask in found])
+        times = np.concatenate([each.times[mask] for each, mask in found])
+        return matrix, times, np.concatenate([each.columns[mask] for each, mask in found])
+
+    def varying(
+        self,
+        build: Callable[[Ints, Conditions], Operator],
+        origin: Floats,
+        rate: Floats,
+        direction: int = 1,
+    ) -> Varying:
+        """For a march in which each matrix has a member, whose clock runs from its origin."""
+        fences = np.full((len(origin), max(len(each.fences) for each in self.landmarks)), np.inf)
+        for row, each, zero in zip(fences, self.landmarks, origin, strict=True):
+            row[: len(each.fences)] = np.sort(direction * (each.fences - zero))
+
+        @torch.no_grad()
+        def matrices(members: Ints, times: Floats) -> Operator:
+            return build(members, self.at(members, origin[members] + direction * times))
+
+        return Varying(matrices, fences, self.nudge, rate.copy())
+
+    def resting(self) -> "Drive":
+        """The same with the inputs at rest."""
+        exposures = [replace(e, pieces=dict.fromkeys(e.pieces, 0)) for e in self.exposures]
+        return replace(self, exposures=exposures)

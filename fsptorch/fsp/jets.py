@@ -1,0 +1,116 @@
+"""Evaluate a model's formulas with their derivatives in the free parameters, by autograd."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fsptorch.engine.operator import Ints
+from fsptorch.model.batch import Batch
+from fsptorch.model.network import Model
+
+Scope = dict[str, Tensor]
+OnRead = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """All but the counts that a rate depends on, for each matrix in an operator.
+
+    Attributes:
+        model: The reaction network.
+        batch: All parameter samples.
+        free: The parameters to differentiate by, each in its unit from `Batch.units`.
+        sample: (matrix,).
+        given: (matrix, value): the inputs, the upstream quantities, and t.
+        slopes: (matrix, upstream quantity, free), their derivatives.
+    """
+
+    model: Model
+    batch: Batch
+    free: Sequence[str]
+    sample: Ints
+    given: Tensor
+    slopes: Tensor | None = None
+
+    @cached_property
+    def scope(self) -> Scope:
+        """Each value by name, as (matrix, 1)."""
+        names = [*self.batch.names, *self.model.inputs, *self.model.odes, "t"]
+        values = torch.cat([self.batch.values[self.sample], self.given], 1)
+        return dict(zip(names, values.T[..., None], strict=True))
+
+    @cached_property
+    def _units(self) -> Sequence[Tensor]:
+        return self.batch.units(self.free)[self.sample].T[..., None].unbind()
+
+    def perturbed(self, reads: Collection[str], cases: int) -> tuple[Scope, dict[int, Tensor]]:
+        """The values read, each moved by δ = 0 in every free parameter; and δ, (matrix, case).
+
+        Each case has its own δ, so one backward pass yields the derivatives of all.
+        """
+        shape = len(self.sample), cases
+        scope = {name: value for name, value in self.scope.items() if name in reads}
+        scope |= {name: v.expand(shape) for name, v in scope.items() if v.requires_grad}
+        upstream = [(i, name) for i, name in enumerate(self.model.odes) if name in reads]
+        deltas = {}
+        for c, name in enumerate(self.free):
+            if name in reads or upstream:
+                deltas[c] = self.given.new_zeros(shape, requires_grad=True)
+            if name in reads:
+                scope[name] = scope[name].addcmul(deltas[c], self._units[c])
+            for i, other in upstream if self.slopes is not None else ():
+                scope[other] = scope[other].addcmul(deltas[c], self.slopes[:, i, c, None])  # type: ignore[index]
+        return scope, deltas
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Something to evaluate, as (matrix, case), from the values that it reads."""
+
+    reads: Collection[str]
+    cases: int
+    evaluate: Callable[[Scope, OnRead], Tensor]
+
+
+def jets(conditions: Conditions, formulas: Sequence[Formula], graph: bool = False) -> list[Tensor]:
+    """Each formula with its derivatives, (matrix, case, 1 + free); differentiable with `graph`."""
+    if not graph:
+        found = _jets(conditions, formulas, lambda value: value, False)
+        if not conditions.free or sum(jet.sum() for jet in found) * 0 == 0:
+            return found
+    return _jets(conditions, formulas, _without_nan_gradient, graph)
+
+
+def _jets(
+    conditions: Conditions, formulas: Sequence[Formula], on_read: OnRead, graph: bool
+) -> list[Tensor]:
+    rows, values, leaves = [], [], dict[tuple[int, int], Tensor]()
+    with torch.set_grad_enabled(graph or bool(conditions.free)):
+        for number, formula in enumerate(formulas):
+            scope, deltas = conditions.perturbed(formula.reads, formula.cases)
+            zero = conditions.given.new_zeros(len(conditions.sample), formula.cases)
+            value = formula.evaluate(scope, on_read) + zero
+            rows.append([value, *[zero] * len(conditions.free)])
+            if deltas and value.requires_grad:
+                values.append(value.sum())
+                leaves |= {(number, 1 + c): delta for c, delta in deltas.items()}
+    with torch.set_grad_enabled(graph):
+        if values:
+            slopes = torch.autograd.grad(
+                values, list(leaves.values()), create_graph=graph, materialize_grads=True
+            )
+            for (number, column), slope in zip(leaves, slopes, strict=True):
+                rows[number][column] = slope
+        return [torch.stack(row, -1) for row in rows]
+
+
+def _without_nan_gradient(value: Tensor) -> Tensor:
+    """Read a variable so that 0 · ∞ in the chain rule, as in (X / K)^0.5 at X = 0, gives 0."""
+    if not value.requires_grad:
+        return value
+    read = value.view_as(value)
+    read.register_hook(lambda slope: slope if slope is None else slope.where(~slope.isnan(), 0))
+    return read

@@ -1,0 +1,213 @@
+"""Find where rates jump, bend or change quickly in time, so that no pulse is stepped over.
+
+Whatever is narrow in a formula lies where one of its parts crosses zero: the difference in a
+comparison, the argument of `abs`, the `t - 5` of a bell. Inner parts are simple, so a coarse scan
+finds their zeros, and the points added there bring the outer parts' zeros to light.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fsptorch.engine.operator import Floats, Ints, Mask
+from fsptorch.errors import LimitError
+
+PRECISION = 1e-13  # Of a landmark's time, relative to the latest time.
+SMOOTH, KINK, JUMP = range(3)
+_SCAN = 512
+_MOST_POINTS = 400_000  # For one member.
+_SUMS = {"add", "sub", "rsub"}
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+_WHOLE = {"floor": 0.0, "ceil": 0.0, "trunc": 0.0, "round": 0.5}
+
+
+class Watch(TorchFunctionMode):
+    """Notes the parts of whatever is computed for that many times, in Python functions too.
+
+    Attributes:
+        parts: Each as its values, (time, n); its kind; and whether all whole numbers are zeros.
+        terms: The terms of its sums, each (time, n).
+    """
+
+    def __init__(self, times: int) -> None:
+        super().__init__()
+        self.times = times
+        self.parts: list[tuple[Tensor, int, bool]] = []
+        self.terms: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "").strip("_")
+        others = [
+            v for v in (*args[1:], *(kwargs or {}).values()) if isinstance(v, Tensor | float | int)
+        ]
+        if not (
+            isinstance(result, Tensor) and result.shape[:1] == (self.times,) and result.ndim > 1
+        ):
+            return result
+        if name in _SUMS:
+            self._note(result, SMOOTH)
+            self.terms += [
+                a.flatten(1)
+                for a in args
+                if isinstance(a, Tensor) and a.shape[:1] == (self.times,) and a.ndim > 1
+            ]
+        elif name in _COMPARISONS or name in (
+            "minimum",
+            "maximum",
+            "min",
+            "max",
+            "clamp",
+            "clip",
+            "clamp_min",
+            "clamp_max",
+        ):
+            for other in others if args[0].is_floating_point() else ():
+                self._note(args[0] - other, JUMP if name in _COMPARISONS else KINK)
+        elif name in ("abs", "relu", "leaky_relu", "sign", "heaviside"):
+            self._note(args[0], JUMP if name in ("sign", "heaviside") else KINK)
+        elif name in _WHOLE:
+            self._note(args[0] + _WHOLE[name], JUMP, True)
+        elif name in ("remainder", "mod", "fmod", "floordiv", "floor_divide"):
+            self._note(args[0] / args[1], JUMP, True)
+        elif name in ("sin", "cos"):
+            self._note(args[0] * (2 / math.pi), SMOOTH, True)
+        return result
+
+    def _note(self, part: Tensor, kind: int, periodic: bool = False) -> None:
+        self.parts.append((part.flatten(1), kind, periodic))
+
+    def columns(self, like: Tensor) -> tuple[Tensor, Ints, Mask]:
+        """All parts as (time, column), with each column's kind and whether it is periodic."""
+        widths = [part.shape[1] for part, _, _ in self.parts]
+        kinds, periodic = (np.repeat([part[i] for part in self.parts], widths) for i in (1, 2))
+        values = torch.cat([like.new_zeros(self.times, 0), *(part for part, _, _ in self.parts)], 1)
+        return values, kinds.astype(np.int64), periodic.astype(bool)
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    """Of one member.
+
+    Attributes:
+        fences: Times that no step may cross, ascending.
+        times: Those at which a rate jumps or bends.
+        columns: The column of `Watch.columns` that crosses zero at each.
+        jumps: Whether each is a jump.
+        pole: A time at which a rate grows without bound, or NaN.
+    """
+
+    fences: Floats
+    times: Floats
+    columns: Ints
+    jumps: Mask
+    pole: float
+
+
+def scan(
+    rates: Callable[[Ints, Floats, Watch], Tensor], spans: Floats, kinks: list[Floats]
+) -> list[Landmarks]:
+    """The landmarks of each member.
+
+    Args:
+        rates: Given members and times, (n,), their rates as (n, rate), computed under the watch.
+        spans: (member, 2). A landmark at the very end is left to whatever follows.
+        kinks: The times that each member's signals have declared.
+    """
+    nudge = PRECISION * np.abs(spans).max()
+    near = 2.0 ** -np.arange(1, 44, 1.5)
+    grids = [
+        np.concatenate(
+            [
+                np.linspace(a - 2 * nudge, b - 2 * nudge, _SCAN),
+                a + (b - a) * near,
+                own[(own > a) & (own < b)],
+            ]
+        )
+        for (a, b), own in zip(spans, kinks, strict=True)
+    ]
+    surrounded = False
+    while True:
+        grids = [np.unique(grid) for grid in grids]
+        if max(map(len, grids)) > _MOST_POINTS:
+            raise LimitError("a rate turns thousands of times. Give a pulse train as ft.Pulses.")
+        sizes = [len(grid) for grid in grids]
+        watch = Watch(sum(sizes))
+        values = rates(np.arange(len(grids)).repeat(sizes), np.concatenate(grids), watch)
+        parts, kinds, periodic = watch.columns(values)
+        numbers = np.nan_to_num(parts.numpy(force=True))
+        labels = np.split(
+            np.where(periodic, np.floor(numbers), np.sign(numbers)), np.cumsum(sizes)[:-1]
+        )
+        changes = [label[1:] != label[:-1] for label in labels]
+        gaps = [np.flatnonzero(change.any(1)) for change in changes]
+        wide = [gap[np.diff(grid)[gap] > nudge / 4] for grid, gap in zip(grids, gaps, strict=True)]
+        if any(map(len, wide)):
+            grids = [
+                np.append(g, np.linspace(g[w], g[w + 1], 33))
+                for g, w in zip(grids, wide, strict=True)
+            ]
+        elif not surrounded:  # Look closely on both sides of each zero.
+            surrounded, around = (
+                True,
+                np.concatenate([-near, near]) * np.ptp(spans, axis=1)[:, None],
+            )
+            grids = [
+                np.append(g, (g[i, None] + d).clip(g[0], g[-1]))
+                for g, i, d in zip(grids, gaps, around, strict=True)
+            ]
+        else:
+            break
+    features = np.split(
+        torch.cat([values, *watch.terms], 1).numpy(force=True), np.cumsum(sizes)[:-1]
+    )
+    return [
+        _landmarks(grid, change * (1 + kinds), feature, values.shape[1], own, nudge)
+        for grid, change, feature, own in zip(grids, changes, features, kinks, strict=True)
+    ]
+
+
+def _landmarks(
+    grid: Floats, changes: Ints, features: Floats, rates: int, kinks: Floats, nudge: float
+) -> Landmarks:
+    """`changes` is (gap, column): 1 + the kind where the column crosses zero, else 0."""
+    middle, worst = (grid[1:] + grid[:-1]) / 2, changes.max(1, initial=0) - 1
+    gaps = np.flatnonzero(worst >= SMOOTH)
+    # An exact zero makes two changes, which are one landmark.
+    gaps = gaps[np.diff(middle[gaps], prepend=-np.inf) > nudge]
+    features = np.nan_to_num(features, nan=0, posinf=1e300, neginf=-1e300)
+    sharp = gaps[worst[gaps] >= KINK]
+    columns = changes[sharp].argmax(1) if len(sharp) else sharp
+    fences = np.unique(np.concatenate([middle[gaps], kinks, _quick(grid, features, nudge)]))
+    pole = _pole(
+        grid, np.abs(features[:, :rates]).max(1), np.append(middle[gaps], grid[[0, -1]]), nudge
+    )
+    return Landmarks(fences, middle[sharp], columns, worst[sharp] == JUMP, pole)
+
+
+def _quick(grid: Floats, features: Floats, nudge: float) -> Floats:
+    """Fences on each quick change, with more around them at distances that grow fourfold."""
+    scale = np.maximum(np.ptp(features, axis=0), 1e-9 * np.abs(features).max(0) + 1e-300)
+    change = (np.abs(np.diff(features, axis=0)) / scale).max(1) * (np.diff(grid) > nudge)
+    marks = np.diff(np.floor(change.cumsum() / 0.4), prepend=0).nonzero()[0]
+    points = np.unique(
+        np.concatenate([grid[[0, -1]], grid[marks], grid[marks[change[marks] > 0.4] + 1]])
+    )
+    widths, extra = np.diff(points), [points[1:-1]]
+    for point, before, after in zip(points[1:-1], widths[:-1], widths[1:], strict=True):
+        steps = 4.0 ** np.arange(1, np.log(max(before, after) / min(before, after) / 2) / np.log(4))
+        extra.append(point + steps * (before if before < after else -after))
+    return np.concatenate(extra)
+
+
+def _pole(grid: Floats, size: Floats, suspects: Floats, nudge: float) -> float:
+    """The first of those times near which the rate grows at least as 1 / distance."""
+    distances = nudge * np.array([[-1e2, -1e6], [1e2, 1e6]])
+    close, far = np.interp(suspects[:, None, None] + distances, grid, size, 0, 0).T
+    poles = suspects[((close > 1e3 * far) & (far > 0) & (close * nudge > 1e-9)).any(0)]
+    return float(poles.min()) if len(poles) else math.nan

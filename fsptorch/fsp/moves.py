@@ -1,0 +1,99 @@
+"""A model's reactions as jumps on the lattice of counts."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fsptorch.engine.operator import Floats, Ints, Mask
+from fsptorch.errors import LimitError, ModelError
+from fsptorch.fsp.lattice import Counts, distinct
+from fsptorch.model.batch import Batch
+from fsptorch.model.network import Model
+
+_BURST_TAIL = 1e-15  # Bursts less likely than this count as the largest one.
+_LARGEST_BURST_MEAN = 200
+
+
+@dataclass(frozen=True)
+class Move:
+    """The reactions with one net change, or one reaction with bursts.
+
+    Attributes:
+        reactions: Their positions in the model.
+        species: Those that decide its rate and whether it can happen.
+        changes: (jump, species).
+        sizes: (jump,), the size of the burst in each jump, if it has bursts.
+    """
+
+    reactions: list[int]
+    species: tuple[int, ...]
+    changes: Counts
+    sizes: Ints | None = None
+
+
+class Moves(list[Move]):
+    """All the moves of a model.
+
+    Args:
+        model: The reaction network.
+        batch: Its parameters, which decide the largest burst.
+        wanted: The species that are asked about, by default all. One that neither is nor
+            influences any of them stays at 0, which can spare a whole dimension.
+
+    Attributes:
+        followed: (species,), whether its count is kept.
+        changes: (jump, species), of all moves.
+        steps: (move, species), each move's least jump, for guessing where probability goes.
+    """
+
+    def __init__(self, model: Model, batch: Batch, wanted: Mask | None = None) -> None:
+        self.model = model
+        units = np.array(
+            [[bool(r.burst and r.burst[0] == s) for s in model.species] for r in model.reactions]
+        )
+        self.followed = np.ones(len(model.species), bool) if wanted is None else wanted.copy()
+        needs = np.array([[name in reads for name in model.species] for reads in model.reads])
+        # A count that is used up, unseen by the rate, may go negative, which has to be noticed.
+        self.followed |= ((model.stoichiometry < 0) & ~needs).any(0)
+        for _ in model.species:
+            touches = ((model.stoichiometry != 0) | units) & self.followed
+            self.followed |= needs[touches.any(1)].any(0)
+
+        changes, units = model.stoichiometry * self.followed, units & self.followed
+        groups: dict[object, list[int]] = {}
+        for r in np.flatnonzero(changes.any(1) | units.any(1)).tolist():
+            groups.setdefault(r if units[r].any() else changes[r].tobytes(), []).append(r)
+        for reactions in groups.values():
+            r, sizes = reactions[0], None
+            species = np.flatnonzero(needs[reactions].any(0) | (changes[r] < 0))
+            jumps = changes[r, None]
+            if units[r].any():
+                sizes = np.arange(_largest_burst(model, r, batch) + 1)
+                jumps = (changes[r] + sizes[:, None] * units[r]).astype(np.int32)
+                sizes, jumps = sizes[jumps.any(1)], jumps[jumps.any(1)]
+            self.append(Move(reactions, tuple(species.tolist()), jumps, sizes))
+        self.changes = np.concatenate([changes[:0], *(move.changes for move in self)])
+        self.steps = np.concatenate([changes[:0], *(move.changes[:1] for move in self)])
+
+    def start(self) -> tuple[Counts, Floats]:
+        """The different starting states, and their probabilities."""
+        states, probability = self.model.initial.states(self.model.species)
+        states, row = distinct(states * self.followed)
+        return states, np.bincount(row, probability).astype(np.float64)
+
+
+def _largest_burst(model: Model, number: int, batch: Batch) -> int:
+    reaction = model.reactions[number]
+    assert reaction.burst is not None
+    (means,) = model.evaluate(
+        [reaction.burst[1]], dict(zip(batch.names, batch.values.T, strict=True))
+    )
+    values = np.broadcast_to(means.numpy(force=True), len(batch))
+    for sample in np.flatnonzero(~((values >= 0) & (values <= _LARGEST_BURST_MEAN)))[:1]:
+        kind = LimitError if values[sample] > 0 else ModelError
+        raise kind(
+            f"{reaction.place}: the burst's mean is {values[sample]:g} {batch.describe(sample)}. "
+            f"It must be from 0 to {_LARGEST_BURST_MEAN}."
+        )
+    return 2 + int(math.log(_BURST_TAIL) / -math.log1p(1 / max(values.max(), 1e-9)))

@@ -1,0 +1,167 @@
+"""The stationary distribution with its sensitivities, on a state set that is grown to hold it."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.engine import balance
+from fsptorch.engine.operator import Floats, Operator
+from fsptorch.errors import LimitError, located
+from fsptorch.fsp import limits
+from fsptorch.fsp.attractors import attractors
+from fsptorch.fsp.block import Block
+from fsptorch.fsp.drive import Drive
+from fsptorch.fsp.growth import predict
+from fsptorch.fsp.jets import Conditions
+from fsptorch.fsp.lattice import Counts, distinct, locate
+from fsptorch.fsp.problem import Problem
+from fsptorch.fsp.rates import build_operator, move_rates
+from fsptorch.fsp.snapshots import Snapshots, loss_of
+from fsptorch.fsp.states import StateSet
+
+_EDGE = 1e-4  # Of the leak: the probability that a state on the set's edge may hold.
+_DEEPEST = 1e-220
+_TRANSIENT = 1e-150  # A state with less of the time than this is only passed through.
+_MOST_WORK = 2e10  # Multiplications, beyond which the limit is reached by waiting.
+
+
+def initial(problem: Problem, drive: Drive) -> Snapshots:
+    """The model's start for each of the drive's samples, at the beginning of its one exposure."""
+    states, probability = problem.moves.start()
+    z = problem.batch.values.new_zeros(len(drive.samples), len(states), problem.width)
+    z[..., 0] = z.new_tensor(probability)
+    loss = z.new_zeros(len(z), z.shape[2], z.shape[2])
+    start = Snapshots(states, z, loss, drive.samples, np.zeros(len(z), np.int64))
+    if not problem.moves.model.stationary:
+        return start
+    with located("the stationary start"), torch.no_grad():
+        conditions = drive.resting().at(np.arange(len(z)), drive.spans[:, 0])
+        found = _Search(problem, conditions, start).run()
+    if problem.on_states:
+        problem.on_states(found.states)
+    return found
+
+
+class _Search:
+    """Moves that would leave the set are held back, and the set grows where that matters."""
+
+    def __init__(self, problem: Problem, conditions: Conditions, start: Snapshots) -> None:
+        self.problem, self.conditions, self.start = problem, conditions, start
+        self.edge = _EDGE * problem.leak
+        self.modes = attractors(problem.moves, conditions)
+        self.several = bool((np.ptp(self.modes, axis=1) > 2).any()) if self.modes.size else False
+
+    def run(self) -> Snapshots:
+        start, previous = self.start, None
+        given = start.z[0, :, 0].cpu().numpy()
+        guess = self._predict(
+            start.states, given / self.edge, 0, 0, start.states[given.argmax()], 6000
+        )
+        inner = distinct(np.concatenate([start.states, guess]))[0]
+        while True:
+            limits.check_block(self.problem, inner, start.sample, start.sample)
+            space = StateSet(self.problem.moves, inner, start.z.device)
+            operator, time = self._occupation(space, replace(self.conditions, free=()))
+            if time is None:
+                return self._wait()
+            time, inner = time[..., 0], space.states[: space.inner]
+            p = time / time.sum(1, keepdim=True)
+            pressure = self._pressure(space, operator, p, time)
+            if pressure.max(initial=0) <= self.edge:
+                now = Snapshots(inner, p[..., None], start.loss, start.sample, start.mark)
+                if not self.several or not pressure.any() or self._settled(previous, now):
+                    return self._finish(space)
+                # The weights of the modes rest on the valley between them, so go down to it.
+                previous, self.edge = now, min(self.edge, pressure.max()) * 1e-8
+            weight = np.append(np.zeros(space.inner), pressure.max(0) / self.edge * 10)
+            guide = int(pressure.max(1).argmax())
+            centre = inner[int(p[guide].argmax())]
+            added = self._predict(
+                space.states, weight, space.inner, guide, centre, max(space.inner, 1500)
+            )
+            inner = np.concatenate([inner, added])
+
+    def _predict(
+        self, states: Counts, weight: Floats, closed: int, guide: int, centre: Counts, most: int
+    ) -> Counts:
+        rates = partial(move_rates, self.problem.moves, self.conditions, guide)
+        return predict(states, weight, closed, centre, self.problem.moves.steps, rates, 1e100, most)
+
+    def _occupation(
+        self, space: StateSet, conditions: Conditions
+    ) -> tuple[Operator, Tensor | None]:
+        """The operator, and the time spent in each inner state, unless that would cost too much."""
+        operator, faults = build_operator(space, conditions)
+        inner = operator.source[: space.inner], operator.slot[: space.inner]
+        closed = Operator(*inner, operator.table, operator.exit_rate)
+        work, size = balance.costs(closed)
+        if (
+            work > _MOST_WORK
+            or size * self.problem.width / closed.table.shape[2] > self.problem.budget.room
+        ):
+            return operator, None
+        start = operator.table.new_zeros(space.inner)
+        start[locate(space.states[: space.inner], self.start.states)] = self.start.z[0, :, 0]
+        time = balance.occupation(closed, start)
+        for fault in faults:
+            fault.check(space.states, np.arange(len(time)), time[..., 0])
+        return operator, time
+
+    def _pressure(self, space: StateSet, operator: Operator, p: Tensor, time: Tensor) -> Floats:
+        """(member, halo state): the probability next to it, or the chance of passing through it."""
+        source, slot = operator.source[space.inner :, 1:].long(), operator.slot[space.inner :, 1:]
+        source, rate = source.clamp_max(space.inner - 1), operator.table[:, slot, 0]
+        passing = (time[:, source] * rate).clamp_max(1) * (p[:, source] < _TRANSIENT)
+        pressure = torch.maximum(
+            p[:, source] * (rate > 0), passing * (self.edge / self.problem.leak / _EDGE)
+        )
+        return pressure.cpu().numpy().max(2, initial=0)
+
+    def _settled(self, previous: Snapshots | None, now: Snapshots) -> bool:
+        """Whether the set holds every mode, and going deeper has changed nothing."""
+        modes = np.unique(self.modes.round().reshape(-1, now.states.shape[1]), axis=0)
+        inside = all((np.abs(now.states - x) <= 2 + 0.02 * x).all(1).any() for x in modes)
+        return self.edge < _DEEPEST or (
+            inside and previous is not None and _apart(previous, now) < self.problem.leak
+        )
+
+    def _finish(self, space: StateSet) -> Snapshots:
+        operator, time = self._occupation(space, self.conditions)
+        assert time is not None
+        z = time / time[..., :1].sum(1, keepdim=True)
+        z[..., 1:] -= z[..., :1] * z[..., 1:].sum(1, keepdim=True)
+        outer = operator.table[:, operator.slot[space.inner :], 0].amax(0) > 0
+        kept = z[..., 0].amax(0) > 1e-2 * self.problem.noise
+        doubtful = ~kept
+        doubtful[operator.source[space.inner :][outer].long()] = True
+        loss = loss_of(z[:, doubtful], self.problem.noise)
+        states = space.states[: space.inner][kept.cpu().numpy()]
+        return replace(self.start, states=states, z=z[:, kept], loss=loss)
+
+    def _wait(self) -> Snapshots:
+        """Integrate for ever longer times, until nothing changes."""
+        if self.several:
+            raise LimitError(
+                "the model has several modes, and the states between them are too many to weigh "
+                "them. Start from counts, with a long wait before the first switch."
+            )
+        problem, now, members = self.problem, self.start, np.arange(len(self.start))
+        wait = 1 / max(
+            move_rates(problem.moves, self.conditions, 0, now.states).sum(1).max(), 1e-30
+        )
+        while True:  # It ends at the latest when the work passes its limit.
+            times = np.full((len(now), 1), wait)
+            block = Block(problem, now, self.conditions, members, times, 20 * wait)
+            later = Snapshots.merge([found for found, _ in block.run()])
+            previous, now, wait = now, later[np.argsort(later.sample)], 2 * wait
+            if _apart(previous, now) < 10 * problem.leak:
+                return now
+
+
+def _apart(one: Snapshots, other: Snapshots) -> float:
+    """The largest L1 distance between two sets of snapshots, relative to their size."""
+    a, b = Snapshots.merge([one, other]).z.chunk(2)
+    return float(((a - b).abs().sum((1, 2)) / b.abs().sum((1, 2))).max())

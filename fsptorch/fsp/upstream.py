@@ -1,0 +1,169 @@
+"""A model's ODEs under one experiment, solved by torchdiffeq with their sensitivities."""
+
+from collections.abc import Mapping
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.engine.operator import Ints
+from fsptorch.engine.threads import checkpoint
+from fsptorch.errors import LimitError
+from fsptorch.fsp.jets import Conditions, Formula, OnRead, Scope, jets
+from fsptorch.fsp.landmarks import PRECISION, Watch, scan
+from fsptorch.fsp.problem import Problem
+from fsptorch.model.expression import Expression
+from fsptorch.protocol.experiment import Experiment
+
+_MOST_STEPS = 5000  # Between two switches.
+
+
+class Upstream:
+    """The upstream quantities at any time, by Hermite's cubic between the solver's steps.
+
+    Args:
+        problem: The model and its parameters.
+        experiment: The inputs.
+        samples: Ascending.
+        graph: Whether the knots are to be differentiable.
+
+    Attributes:
+        knots: The times, (knot,); the values and their rates, (knot, sample, ode, 1 + free).
+    """
+
+    def __init__(
+        self, problem: Problem, experiment: Experiment, samples: Ints, graph: bool
+    ) -> None:
+        self.problem, self.experiment, self.samples, self.graph = (
+            problem,
+            experiment,
+            samples,
+            graph,
+        )
+        self.model, self.like = problem.moves.model, problem.batch.values.detach()
+        self._formulas = [
+            Formula(self.model.closure(rate.names), 1, partial(self._evaluate, rate))
+            for rate in self.model.odes.values()
+        ]
+        with torch.set_grad_enabled(graph):
+            y = self.like.new_zeros(len(samples), len(self.model.odes), 1 + len(problem.free))
+            y[..., 0] = y.new_tensor(self.model.ode_start)
+            parts = [self._settle(y) if self.model.stationary else y]
+            knots = []
+            for pieces, begin, end in self._spans():
+                knots.append(self._solve(pieces, begin, end, parts[-1]))
+                parts.append(knots[-1][1][-1])
+            self.knots = [torch.cat(each) for each in zip(*knots, strict=True)]
+
+    def at(self, sample: Ints, t: Tensor) -> Tensor:
+        """(n, ode, 1 + free), for samples and times (n,)."""
+        times, values, rates = self.knots
+        i = torch.bucketize(t.detach().contiguous(), times[1:-1].detach(), right=True)
+        own, width = (
+            np.searchsorted(self.samples, sample),
+            (times[i + 1] - times[i]).clamp_min(1e-300),
+        )
+        u, width = ((t - times[i]) / width).clamp(-1, 2)[:, None, None], width[:, None, None]
+        rise = values[i + 1, own] - values[i, own]
+        bend = (1 - u) * (width * rates[i, own] - rise) + u * (rise - width * rates[i + 1, own])
+        return values[i, own] + u * (rise + (1 - u) * bend)
+
+    def _evaluate(self, rate: Expression, scope: Scope, on_read: OnRead) -> Tensor:
+        return self.model.evaluate([rate], scope, on_read)[0]
+
+    def _spans(self) -> list[tuple[dict[str, int], Tensor, Tensor]]:
+        """The times over which the inputs are smooth, with the pieces that hold in each."""
+        experiment, end = self.experiment, max(self.experiment.times)
+        breaks = [
+            (time, name, tensor)
+            for name, signal in experiment.inputs.items()
+            for time, tensor in zip(signal.breaks, signal.break_times(self.like), strict=True)
+            if time < end
+        ]
+        breaks.sort(key=lambda each: each[0])
+        first = (
+            breaks[0][2]
+            if experiment.start < 0 and breaks
+            else self.like.new_tensor(experiment.start)
+        )
+        edges = [first, *(tensor for _, _, tensor in breaks), self.like.new_tensor(end)]
+        spans, pieces = [], dict.fromkeys(experiment.inputs, 0)
+        for (begin, finish), name in zip(
+            pairwise(edges), [None, *(b[1] for b in breaks)], strict=True
+        ):
+            pieces = pieces | {name: pieces[name] + 1} if name else pieces
+            cuts = [begin, *self._fences(pieces, begin.item(), finish.item()), finish]
+            spans += [(pieces, a, b) for a, b in pairwise(cuts)]
+        return spans
+
+    def _fences(self, pieces: Mapping[str, int], begin: float, end: float) -> Tensor:
+        def levels(_: Ints, times: np.ndarray, watch: Watch) -> Tensor:
+            t = self.like.new_tensor(times)[:, None]
+            return self.experiment.input_values(self.model, pieces, t, watch)
+
+        if begin == end or not self.experiment.varies(self.model, pieces):
+            return self.like.new_zeros(0)
+        with torch.no_grad():
+            fences = scan(levels, np.array([[begin, end]]), [self.experiment.kinks])[0].fences
+        return self.like.new_tensor(fences[(fences > begin) & (fences < end)])
+
+    def _rates(self, pieces: Mapping[str, int], t: Tensor, y: Tensor) -> Tensor:
+        """dy/dt for y (time, sample, ode, 1 + free) at the times t."""
+        problem, flat = self.problem, y.flatten(0, 1)
+        t = t.repeat_interleave(len(self.samples))[:, None]
+        given = torch.cat([self.experiment.input_values(self.model, pieces, t), flat[..., 0], t], 1)
+        sample = np.tile(self.samples, len(y))
+        conditions = Conditions(
+            self.model, problem.batch, problem.free, sample, given, flat[..., 1:]
+        )
+        return torch.cat(jets(conditions, self._formulas, self.graph), 1).view_as(y)
+
+    def _solve(
+        self, pieces: Mapping[str, int], begin: Tensor, end: Tensor, y: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The knots of one span. It is solved on [0, 1], which makes its ends differentiable."""
+        from torchdiffeq import odeint  # Slow to import, and seldom needed.
+
+        length, steps = end - begin, []
+        margin = min(
+            PRECISION * max(abs(begin.item()), abs(end.item())) / max(length.item(), 1e-300), 0.5
+        )
+
+        def slope(u: Tensor, y: Tensor) -> Tensor:
+            checkpoint()
+            t = begin + length * u.detach().clamp(margin, 1 - margin)
+            return length * self._rates(pieces, t[None], y[None])[0]
+
+        slope.callback_accept_step = lambda u, y, _: steps.append((u.detach(), y))  # type: ignore[attr-defined]
+        interval, rtol = y.new_tensor([0.0, 1.0]), max(1e-4 * self.problem.method.tolerance, 1e-13)
+        options = {
+            "norm": lambda error: error.detach().abs().max(),
+            "step_t": interval[1:],
+            "first_step": 1e-3,
+            "max_num_steps": _MOST_STEPS,
+        }
+        try:
+            last = odeint(slope, y, interval, rtol=rtol, atol=rtol * 1e-3, options=options)[-1]
+        except AssertionError:
+            reached = begin + length * (steps[-1][0] if steps else 0)
+            raise LimitError(
+                f"the odes cannot be solved past t = {reached.item():.6g} "
+                f"{self.problem.batch.describe(self.samples[0])}. They blow up there, or are "
+                "stiff: replace a fast one by its equilibrium, as a definition."
+            ) from None
+        u, values = (torch.stack(each) for each in zip(*steps, (interval[1], last), strict=True))
+        inside = begin + length * u.clamp(margin, 1 - margin)
+        return begin + length * u, values, self._rates(pieces, inside, values)
+
+    def _settle(self, y: Tensor) -> Tensor:
+        """The limit with the inputs at rest."""
+        pieces, zero = dict.fromkeys(self.experiment.inputs, 0), self.like.new_zeros(())
+        wait, largest = max(self.experiment.times) - self.experiment.start or 1.0, y.detach().abs()
+        for _ in range(40):
+            before, y = y, self._solve(pieces, zero, zero + wait, y)[1][-1]
+            largest, wait = largest.maximum(y.detach().abs()), 2 * wait
+            if ((y - before).abs() <= 1e-9 * largest.amax(-1, keepdim=True)).all():
+                return y
+        raise LimitError("the odes do not come to rest, so there is no stationary start.")

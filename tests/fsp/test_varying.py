@@ -1,0 +1,158 @@
+import numpy as np
+import pytest
+import torch
+from scipy.integrate import quad
+
+import fsptorch as ft
+from tests.catalogue import fim_error
+
+DRIVEN = ft.Model([" -> X; k * u", "X -> ; g * X"], {"k": 100, "g": 0.1}, inputs={"u": 0})
+PULSE_MEAN = 1000 * (np.exp(-2.85) - np.exp(-2.9))
+
+
+def mean_at_30(birth, **options):
+    model = ft.Model([f" -> X; 100 * ({birth})", "X -> ; 0.1 * X"], **options)
+    return float(ft.solve(model, ft.Experiment([30])).mean("X"))
+
+
+def area(function, begin, end):
+    return quad(lambda t: 100 * function(t) * np.exp(0.1 * (t - 30)), begin, end, epsabs=1e-13)[0]
+
+
+@pytest.mark.parametrize(
+    ("birth", "mean"),
+    [
+        ("1 <= t <= 1.5", PULSE_MEAN),
+        ("(t > 1) * (t < 1.5)", PULSE_MEAN),
+        ("1e4 * (abs(t - 7.123) < 1e-6)", area(lambda t: 1e4, 7.123 - 1e-6, 7.123 + 1e-6)),
+        ("exp(-((t - 5) / 1e-3)^2)", area(lambda t: np.exp(-(((t - 5) / 1e-3) ** 2)), 4.99, 5.01)),
+        ("max(0, 1 - 500 * abs(t - 9))", area(lambda t: 1 - 500 * abs(t - 9), 8.998, 9.002)),
+        ("1e6 * t * exp(-1e4 * t)", area(lambda t: 1e6 * t * np.exp(-1e4 * t), 0, 0.01)),
+        ("t - 10 * floor(t / 10) < 0.01", sum(area(lambda t: 1, a, a + 0.01) for a in (0, 10, 20))),
+        (
+            "sin(t / 4) > 0.999999",
+            area(lambda t: 1, *(2 * np.pi + np.array([-4, 4]) * np.arccos(0.999999))),
+        ),
+        (
+            "t / 1e3 + exp(-((t - 5) / 1e-3)^2) / 200",
+            area(lambda t: t / 1e3, 0, 30)
+            + area(lambda t: np.exp(-(((t - 5) / 1e-3) ** 2)), 4.99, 5.01) / 200,
+        ),
+    ],
+)
+def test_no_pulse_in_an_expression_is_stepped_over(birth, mean):
+    assert mean_at_30(birth) == pytest.approx(mean, rel=1e-5)
+
+
+def test_nor_is_one_in_a_python_function():
+    def blip(t):
+        return torch.where((t - 1.25).abs() < 1e-3, 1.0, 0.0)
+
+    exact = area(lambda t: 1, 1.249, 1.251)
+    assert mean_at_30("blip(t)", functions={"blip": blip}) == pytest.approx(exact, rel=1e-5)
+    found = ft.solve(DRIVEN, ft.Experiment([30], inputs={"u": blip})).mean("X")
+    assert float(found) == pytest.approx(exact, rel=1e-5)
+
+
+@pytest.mark.parametrize("times", [[4], [0, 0.5, 0.5, 4, 1e-9]])
+def test_birth_at_rate_t_on_any_grid(times):
+    found = ft.solve(ft.Model([" -> X; t"]), ft.Experiment(times)).mean("X")
+    np.testing.assert_allclose(found, np.array(times) ** 2 / 2, rtol=1e-5, atol=1e-9)
+
+
+SERIES = np.linspace(2, 20, 40), np.random.default_rng(0).uniform(0, 0.1, 40)
+
+
+@pytest.mark.parametrize(
+    ("signal", "mean"),
+    [
+        (ft.Pulses(1, 0.01, 7, 3, 2), sum(area(lambda t: 2, a, a + 0.01) for a in (1, 8, 15))),
+        (ft.Pulses(1, 0.25, 0.25, 2), PULSE_MEAN),
+        (
+            ft.Ramp({2: 0, 12: 0.1}),
+            area(lambda t: (t - 2) / 100, 2, 12) + area(lambda t: 0.1, 12, 30),
+        ),
+        (
+            ft.Ramp(zip(*SERIES, strict=True)),
+            sum(
+                area(lambda t: np.interp(t, *SERIES), a, b)
+                for a, b in zip(SERIES[0], [*SERIES[0][1:], 30], strict=True)
+            ),
+        ),
+        (
+            ft.Decaying({1: 1, 4: 1, 6: 0}, half_life=2),
+            area(lambda t: 2 ** ((1 - t) / 2), 1, 4) + area(lambda t: 2 ** ((4 - t) / 2), 4, 6),
+        ),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_signals(signal, mean):
+    found = ft.solve(DRIVEN, ft.Experiment([30], inputs={"u": signal})).mean("X")
+    assert float(found) == pytest.approx(mean, rel=1e-5)
+
+
+def test_varying_designs_and_samples_together_equal_one_at_a_time():
+    model = DRIVEN.replace(reactions=[" -> X; k * u / 20 * (t > g)", "X -> ; X"])
+    signals = [ft.Decaying({0: 1, 1: 1}, 1), ft.Decaying({0: 1, 2: 0}, 1), ft.Ramp({1: 0, 2: 1}), 1]
+    designs = [ft.Experiment([1, 1.5, 3], 1, ["X"], {"u": signal}) for signal in signals]
+    g = [0.3, 1.0, 1.2]
+    together = ft.fisher(model, designs, {"g": g})
+    for s, d in np.ndindex(3, 4):
+        alone = ft.fisher(model, designs[d], {"g": g[s]})
+        torch.testing.assert_close(together[s, d], alone, rtol=1e-5, atol=1e-7)
+
+
+def test_a_way_through_when_the_factors_do_not_fit():
+    reactions = [" -> A; 300 * (1 + sin(t))", "A -> B; 300 * A", "B -> ; 20 * B"]
+    solution = ft.solve(ft.Model(reactions), ft.Experiment([2]), method=ft.FSP(memory=1e6))
+    fast, slow = 300 / (300 + 1j), 1 / (20 + 1j)
+    assert solution.integrator == "Magnus"
+    assert float(solution.mean("B")) == pytest.approx(
+        15 + 300 * (fast * slow * np.exp(2j)).imag, rel=1e-5
+    )
+
+
+def test_upstream_odes_start_at_rest_with_their_sensitivities():
+    model = ft.Model(
+        [" -> X; Y", "X -> ; X"],
+        {"a": 6, "d": 2},
+        inputs={"u": 1},
+        odes={"Y": "a * u - d * Y"},
+        initial=ft.Stationary(),
+    )
+    found = ft.fisher(model, ft.Experiment([0, 1], 1, ["X"]))
+    assert fim_error(found, 2 * 3 * np.array([[1, -1], [-1, 1]])) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"reactions": [" -> X; 1 / (2 - t)^2"]}, ft.ModelError, "blows up at t = 2 "),
+        ({"reactions": [" -> X; 2 - t"]}, ft.ModelError, r"reaction 1.* negative .* t = 2\."),
+        ({"reactions": [" -> X; t > X"]}, ft.InputError, "both a count and time"),
+        ({"reactions": [" -> X; sin(1e5 * t) > 0"]}, ft.LimitError, "thousands of times"),
+        (
+            {"reactions": [" -> X; 1 / Y"], "odes": {"Y": "Y^2"}, "initial": {"Y": 1}},
+            ft.LimitError,
+            "past t = 1 ",
+        ),
+        ({"reactions": [" -> X; Y"], "odes": {"Y": "X"}}, ft.InputError, 'reads "X"'),
+        ({"reactions": [" -> X; Y"], "odes": {"Y": "Y < 1"}}, ft.InputError, "continuous"),
+        (
+            {"reactions": [" -> X; f(X)"], "functions": {"f": lambda: 1}},
+            ft.InputError,
+            'function "f" must map',
+        ),
+        (
+            {"reactions": [" -> X; f(X)"], "functions": {"f": torch.nn.Linear(1, 1)}},
+            ft.InputError,
+            "float64",
+        ),
+        ({"reactions": [" -> geometric(X) X; 1"]}, ft.InputError, "only parameters"),
+        ({"reactions": [" -> geometric(-1) X; 1"]}, ft.ModelError, "mean is -1"),
+        ({"reactions": ["geometric(2) X -> ; 1"]}, ft.InputError, "among its products"),
+    ],
+)
+def test_trouble_is_named(options, error, message):
+    with pytest.raises(error, match=message):
+        ft.solve(ft.Model(**options), ft.Experiment([3]))
