@@ -87,7 +87,7 @@ class _Leg:
 
     def panels(self, z: Tensor) -> tuple[Floats, Tensor]:
         """The edges of panels on which z and λ are smooth, and z at the end."""
-        (begin, end), ends = self.drive.spans[0], list[Floats]()
+        (begin, end), ends = self.drive.spans[0], [np.zeros((2, len(z)))]
         z = self.forward(z, self.drive.spans, ends)[:, -1]
         rows = []
         for m, (clock, calm) in enumerate(np.transpose(ends)):
