@@ -32,7 +32,7 @@ from fsptorch.engine.threads import checkpoint
 _USUAL_TERMS = 38
 _MOST_TERMS = 96
 _ROUND = 8  # Terms that are kept, to be added to the sums by one matrix product.
-_TIME_RATIO = 12  # One series serves times this far apart.
+_TIME_RATIO = 50  # One series serves times this far apart.
 _FINEST = 1e-13  # To which the series is summed.
 _CLEARANCE = 1e-3  # Below that, the least share of a row's largest term that its result must keep.
 _TRAVEL = 6.0  # A step may last as long as z lately took to move by this many widths.

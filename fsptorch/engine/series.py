@@ -33,6 +33,7 @@ _FINEST_CHEBYSHEV = 1e-14  # Its terms cancel, so rounding bars anything finer.
 _FIRST_REACH = 300.0
 _LEAST_REACH = 80.0  # Below this, Chebyshev takes more products per unit time than uniformization.
 _LONGEST_REACH = 250_000.0
+_SMALL = 20_000
 _UNIFORM_REACH = 400.0
 _DIVERGENCE = 1e35  # A series whose terms outgrow the first by this much is given up.
 
@@ -75,8 +76,10 @@ class _Series(UsesKernel, Stepper):
         limit = np.maximum(allowed / (30 * np.sqrt(rho + 1)), 30)
         factor, safe = rounding(weights, sizes, products, limit)
         accurate = converged & (factor < np.where(chebyshev, allowed, np.inf))
-        # A short step sees too few terms to vouch for a much longer one.
-        longest = np.where(accurate, np.maximum(reach, 2 * rho), rho / 2)
+        # A short step sees too few terms to vouch for a much longer one. But a small
+        # problem's step costs mostly Python, so there it pays to try.
+        boldness = 2 + _SMALL / request.z.numel()
+        longest = np.where(accurate, np.maximum(reach, boldness * rho), rho / 2)
         reach = np.where(chebyshev, np.fmin(0.85 * safe, longest), 1.5 * reach)
         return Outcome(job.sums, accurate, np.clip(reach, 10, _LONGEST_REACH), products)
 

@@ -46,7 +46,9 @@ class Tape:
             ]
         self.wanted = any(tensor.requires_grad for tensor in self._inputs)
         batch = replace(problem.batch, values=values.detach())
-        self.problem = replace(problem, batch=batch, on_states=self._visit if self.wanted else None)
+        self.problem = replace(
+            problem, batch=batch, on_states=self._visit if self.wanted else problem.on_states
+        )
 
     def _visit(self, states: Counts) -> None:
         with self._lock:

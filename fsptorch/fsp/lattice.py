@@ -26,7 +26,6 @@ def explore(
     bits = int(np.log2(room)) + 2
     index = np.full(1 << bits, -1, np.int32)
     found, rows = np.empty((room, states.shape[1]), np.int32), np.empty(len(states), np.int32)
-    target = np.full((room, len(moves)), UNEXPLORED, np.int32)
 
     def row_of(size: int) -> int:
         """Of the state written just past the end; if it is new, it is entered there."""
@@ -50,6 +49,7 @@ def explore(
         rows[i] = row_of(size)
         size += rows[i] == size
     given = layer_end = size
+    target = np.full((given + most + 1, len(moves)), UNEXPLORED, np.int32)
     for turn in range(len(seeds) + room):
         i = seeds[turn] if turn < len(seeds) else given + turn - len(seeds)
         if i == layer_end:
@@ -63,7 +63,8 @@ def explore(
                 least = min(least, found[size, s])
             target[i, r] = NEGATIVE if least < 0 else row_of(size)
             size += target[i, r] == size
-    return found[:size], rows, target[:size]
+    beyond = np.full((max(size - len(target), 0), len(moves)), UNEXPLORED, np.int32)
+    return found[:size], rows, np.concatenate((target[:size], beyond))
 
 
 def distinct(rows: Counts) -> tuple[Counts, Ints]:

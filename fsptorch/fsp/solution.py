@@ -1,5 +1,6 @@
 """The solved distributions of one experiment."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fsptorch.errors import InputError, LimitError
+from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.walk import Effort
 from fsptorch.model.start import StateTable
 from fsptorch.model.values import as_texts
@@ -36,6 +38,8 @@ class Solution:
     probability: Tensor
     lost_mass: Tensor
     effort: Effort
+    _problem: Problem
+    _sharpened: Callable[[tuple[str, int]], "Solution"]
 
     @property
     def integrator(self) -> str:
@@ -58,12 +62,21 @@ class Solution:
         return flat.index_add(-1, cell, self.probability).view(*leading, *sizes)
 
     def mean(self, species: str) -> Tensor:
-        """(*batch, time)."""
-        return moments(self.probability, self._counts([species])[:, 0].double())[0]
+        """(*batch, time). If it rests on the far tail, the model is solved again more finely."""
+        return self._moment(species, 0)
 
     def variance(self, species: str) -> Tensor:
-        """(*batch, time)."""
-        return moments(self.probability, self._counts([species])[:, 0].double())[1]
+        """(*batch, time). Likewise."""
+        return self._moment(species, 1)
+
+    def _moment(self, species: str, which: int) -> Tensor:
+        counts, solution = self._counts([species])[:, 0].double(), self
+        doubt = moment_doubt(
+            self._problem, self.probability.detach(), self.lost_mass, counts, which
+        )
+        if not (doubt <= 1).all():
+            solution = self._sharpened((species, which))
+        return moments(solution.probability, solution._counts([species])[:, 0].double())[which]
 
     def as_start(self) -> StateTable:
         """The distribution at the latest time, to use as another model's `initial`."""
@@ -99,3 +112,13 @@ def moments(p: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     offset = counts - origin[..., None]
     shift = (p * offset).sum(-1) / mass
     return origin + shift, (p * (offset - shift[..., None]) ** 2).sum(-1) / mass
+
+
+def moment_doubt(problem: Problem, p: Tensor, lost: Tensor, counts: Tensor, which: int) -> Tensor:
+    """The estimated error of the mean (0) or the variance (1), over the allowed one."""
+    tolerance, (mean, variance) = problem.method.tolerance, moments(p, counts)
+    # What went astray would be about as far from the mean as the furthest state, or beyond.
+    far = 1.5 * ((counts - mean[..., None]).abs() * (p != 0)).amax(-1) + (lost > 0)
+    astray, value = lost + problem.step_tolerance, variance.sqrt() if which else mean
+    slack = 10 * tolerance * value + 1e-3 * tolerance  # Near zero, the error is absolute.
+    return astray * far**2 / (slack * value.maximum(slack)) if which else astray * far / slack

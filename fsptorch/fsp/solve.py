@@ -1,6 +1,7 @@
 """Solve the master equation for one experiment."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,12 +17,12 @@ from fsptorch.fsp.moves import Moves
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.reversal import Loss
 from fsptorch.fsp.snapshots import Snapshots
-from fsptorch.fsp.solution import Solution, moments
+from fsptorch.fsp.solution import Solution, moment_doubt
 from fsptorch.fsp.sweep import Reader, Sweep, Task
 from fsptorch.model.batch import Batch, Theta
 from fsptorch.model.network import Model
 from fsptorch.model.start import Stationary
-from fsptorch.protocol.experiment import Experiment, as_experiments
+from fsptorch.protocol.experiment import Experiment, as_experiments, readout
 from fsptorch.protocol.tree import Tree
 
 
@@ -42,16 +43,7 @@ def solve(
         method: The settings, by default `FSP()`.
         device: Where to work; by default where the tensors in `theta` are.
     """
-    problem, experiment = as_problem(model, experiment, theta, method, device)
-    tape = Tape(problem, [experiment])
-    solution = solution_of(tape.problem, experiment)
-
-    def loss_of(slope: Tensor, _: int, __: Experiment, samples: Ints, states: Counts) -> Loss:
-        rows = locate(states, solution.states.cpu().numpy().astype(np.int32))
-        slope = slope.reshape(-1, *slope.shape[-2:])[samples]
-        return lambda time, z: (slope[:, time] * z[:, rows, 0]).sum()
-
-    return replace(solution, probability=tape.attach(solution.probability, loss_of))
+    return solution_of(*as_problem(model, experiment, theta, method, device))
 
 
 def stationary(
@@ -64,8 +56,21 @@ def stationary(
     if isinstance(model, Model) and not model.stationary:
         model = model.replace(initial=Stationary(model.__getstate__()["initial"]))
     found = solve(model, Experiment([0]), theta, method=method, device=device)
-    probability, lost = found.probability[..., 0, :], found.lost_mass[..., 0]
-    return replace(found, times=found.times[0] + torch.inf, probability=probability, lost_mass=lost)
+    return _without_time(found)
+
+
+def _without_time(found: Solution) -> Solution:
+    return replace(
+        found,
+        times=found.times[0] + torch.inf,
+        probability=found.probability[..., 0, :],
+        lost_mass=found.lost_mass[..., 0],
+        _sharpened=partial(_sharpened_at_rest, found),
+    )
+
+
+def _sharpened_at_rest(found: Solution, moment: tuple[str, int]) -> Solution:
+    return _without_time(found._sharpened(moment))
 
 
 def as_problem(
@@ -76,52 +81,59 @@ def as_problem(
     if not isinstance(experiment, Experiment):
         raise InputError("expected one experiment, not a list. Make one call for each.")
     method, batch = as_method(method), Batch.of(model, theta, device)
-    return Problem(Moves(model, batch), batch, (), method, 1e-4 * method.tolerance), experiments[0]
+    return Problem(Moves(model, batch), batch, (), method, 1e-3 * method.tolerance), experiments[0]
 
 
-@torch.inference_mode(False)
-def solution_of(problem: Problem, experiment: Experiment) -> Solution:
-    """Solve, and put the distributions in the order of the batch and the times."""
-    model, batch = problem.moves.model, problem.batch
-    kept: list[Snapshots] = []
-    effort = Sweep([experiment], lambda task: _Distributions(task, kept)).run(problem)
+def solution_of(
+    problem: Problem, experiment: Experiment, moment: tuple[str, int] | None = None
+) -> Solution:
+    """Solve, so finely that a species' mean (0) or variance (1) is right too, if one is named."""
+    tape, batch, kept = Tape(problem, [experiment]), problem.batch, list[Snapshots]()
+    with torch.inference_mode(False):
+        sweep = Sweep([experiment], lambda task: _Distributions(task, kept, moment))
+        effort = sweep.run(tape.problem)
 
     merged = Snapshots.merge(kept)
-    readings = Tree(model, [experiment]).readings[0]
+    readings = Tree(problem.moves.model, [experiment]).readings[0]
     rows = np.lexsort((merged.mark, merged.sample)).reshape(len(batch), -1)[:, readings]
     order = np.lexsort(merged.states.T[::-1])
+    states = merged.states[order]
+
+    def loss_of(slope: Tensor, _: int, __: Experiment, samples: Ints, inner: Counts) -> Loss:
+        own, places = slope[samples], locate(inner, states)
+        return lambda time, z: (own[:, time] * z[:, places, 0]).sum()
+
     return Solution(
-        model.species,
+        problem.moves.model.species,
         batch.values.new_tensor(experiment.times),
-        torch.from_numpy(merged.states[order]).to(merged.z.device, torch.int64),
-        batch.unflatten(merged.z[rows[..., None], order, 0]),
+        torch.from_numpy(states).to(merged.z.device, torch.int64),
+        batch.unflatten(tape.attach(merged.z[rows[..., None], order, 0], loss_of)),
         batch.unflatten(merged.loss[rows, 0, 0]),
         effort,
+        problem,
+        partial(solution_of, problem, experiment),
     )
 
 
 class _Distributions(Reader):
-    """Keeps the distributions whose total error, means and variances are within tolerance."""
+    """Keeps the distributions whose total error, and the named moment, are within tolerance."""
 
-    def __init__(self, task: Task, kept: list[Snapshots]) -> None:
-        self.task, self.kept = task, kept
+    def __init__(self, task: Task, kept: list[Snapshots], moment: tuple[str, int] | None) -> None:
+        self.task, self.kept, self.moment = task, kept, moment
         self.parts: list[tuple[Snapshots, Floats]] = []
 
     def __call__(self, snapshots: Snapshots) -> None:
-        problem, z = self.task.problem, snapshots.z
-        tolerance, p = problem.method.tolerance, z[..., 0].clamp_min(0)
-        lost = snapshots.loss[:, 0, 0]
-        astray = lost + problem.step_tolerance
-        doubt = astray / tolerance
-        for counts in torch.from_numpy(snapshots.states.T).to(z):
-            mean, variance = moments(p, counts)
-            # What went astray would be about as far from the mean as the set's edge, or beyond.
-            far = 1.5 * ((counts - mean[:, None]).abs() * (z[..., 0] != 0)).amax(1) + (lost > 0)
-            # Near zero, the standard deviation is held to an absolute error.
-            slack = 10 * tolerance * variance.sqrt() + 1e-3 * tolerance
-            allowed = slack * torch.maximum(variance.sqrt(), slack)
-            doubt = doubt.maximum(astray * far**2 / allowed)
-            doubt = doubt.maximum(astray * far / (10 * tolerance * mean + 1e-3 * tolerance))
+        problem, p, lost = (
+            self.task.problem,
+            snapshots.z[..., 0].clamp_min(0),
+            snapshots.loss[:, 0, 0],
+        )
+        doubt = (lost + problem.step_tolerance) / problem.method.tolerance
+        if self.moment:
+            counts = snapshots.states @ readout(self.moment[:1], problem.moves.model.species)[0]
+            doubt = doubt.maximum(
+                moment_doubt(problem, p, lost, p.new_tensor(counts), self.moment[1])
+            )
         self.parts.append((replace(snapshots, z=p[..., None]), doubt.cpu().numpy()))
 
     def finish(self) -> Floats:

@@ -52,6 +52,10 @@ class Setting:
         return f"{self.method}{tolerance}, box {'×'.join(map(str, self.box))}"
 
 
+Answer = Callable[[Job, Setting, float], np.ndarray]
+Excess = Callable[[np.ndarray, np.ndarray], float]
+
+
 def error(fim: np.ndarray, truth: np.ndarray) -> float:
     """The largest relative error along a direction holding 1e-8 of the largest eigenvalue."""
     worst = 0.0
@@ -133,6 +137,12 @@ def _advance(
         return system @ y
 
     if setting.method == "expm_multiply":
+        # It cannot be interrupted, and takes a product for each unit of this at the very least.
+        if (
+            abs(system.diagonal()).max() * times[-1] * system.nnz * 1e-10
+            > deadline - time.perf_counter()
+        ):
+            raise TimeoutError
         path = [z]
         for span in np.diff(times, prepend=0):
             check_time()
@@ -198,10 +208,15 @@ def batched_dopri5(
     )
 
 
+def without_sensitivities(job: Job) -> Job:
+    """The job of finding the distribution alone."""
+    return replace(job, theta=job.theta[:0], rates=lambda x, _, u: job.rates(x, job.theta, u))
+
+
 def _boxes(job: Job, roomy: tuple[int, ...]) -> list[tuple[int, ...]]:
     """The boxes that leave out counts less likely than 1e-5, 1e-6, ... 1e-15."""
-    fixed = replace(job, theta=job.theta[:0], rates=lambda x, _, u: job.rates(x, job.theta, u))
-    p = np.array([np.abs(z[0]) for z in snapshots(fixed, Setting(roomy, "RK23", 1e-9)).values()])
+    found = snapshots(without_sensitivities(job), _careful(roomy))
+    p = np.array([np.abs(z[0]) for z in found.values()])
     others = [tuple(1 + b for b in range(len(roomy)) if b != a) for a in range(len(roomy))]
     marginals = [p.sum(axes).max(0) for axes in others]
     return [
@@ -210,23 +225,38 @@ def _boxes(job: Job, roomy: tuple[int, ...]) -> list[tuple[int, ...]]:
     ]
 
 
-def converged(job: Job, roomy: tuple[int, ...]) -> np.ndarray:
+def _narrow(box: tuple[int, ...]) -> bool:
+    """Whether factorising is cheap, so that an implicit method is the one to try first."""
+    return np.prod(box) / max(box) < 10
+
+
+def _careful(box: tuple[int, ...], tolerance: float = 1e-9) -> Setting:
+    return Setting(box, "BDF", tolerance / 10) if _narrow(box) else Setting(box, "RK45", tolerance)
+
+
+def converged(job: Job, roomy: tuple[int, ...], answer: Answer = fims) -> np.ndarray:
     """The answer, far more accurate than the promise."""
-    return fims(job, Setting(_boxes(job, roomy)[-2]))
+    return answer(job, _careful(_boxes(job, roomy)[-2]), np.inf)
 
 
-def calibrate(job: Job, roomy: tuple[int, ...]) -> tuple[Setting, np.ndarray]:
-    """The fastest setting that keeps the promise, and the converged answer."""
-    truth = converged(job, roomy)
-    for box in _boxes(job, roomy):
-        if error(fims(job, Setting(box, "RK23", 1e-7)), truth) < PROMISE * 0.9:
-            break
+def calibrate(
+    job: Job,
+    roomy: tuple[int, ...],
+    answer: Answer = fims,
+    excess: Excess = lambda a, b: error(a, b) / PROMISE,
+) -> tuple[Setting, np.ndarray]:
+    """The fastest setting whose error over the promised one is below 1, and the true answer."""
+    boxes = _boxes(job, roomy)
+    truth = answer(job, _careful(boxes[-2]), np.inf)
+    box = next(b for b in boxes if excess(answer(job, _careful(b, 1e-7), np.inf), truth) < 0.9)
+    methods = ["RK23", "RK45", "expm_multiply"]
+    methods.insert(0 if _narrow(box) else 3, "BDF")
     best, seconds = Setting(box), np.inf
-    for method in "RK23", "RK45", "BDF", "expm_multiply":
+    for method in methods:
         for tolerance in 10.0 ** -np.arange(3, 10):
             setting, began = Setting(box, method, tolerance), time.perf_counter()
             try:
-                accurate = error(fims(job, setting, began + seconds), truth) < PROMISE
+                accurate = excess(answer(job, setting, began + seconds), truth) < 1
             except TimeoutError:
                 break
             if accurate and (taken := time.perf_counter() - began) < seconds:

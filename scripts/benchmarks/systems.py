@@ -88,6 +88,18 @@ def by_protocol(designs: Sequence[ft.Experiment]) -> list[list[int]]:
     return list(groups.values())
 
 
+def _telegraph_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
+    (on, rna), (k_on, k_off, k_r, gamma) = counts, theta
+    return [k_on * (1 - on), k_off * on, k_r * on, gamma * rna]
+
+
+def telegraph_job(theta: np.ndarray, experiments: Sequence[ft.Experiment]) -> Job:
+    """The bursting gene on the two axes that a skilled user would keep: on or not, and RNA."""
+    changes, start = [[1, 0], [-1, 0], [0, 1], [0, -1]], (np.zeros((1, 2), int), np.ones(1))
+    times = [experiment.times for experiment in experiments]
+    return Job(changes, _telegraph_rates, theta, start, [(0.0, 0.0)], times, [1])
+
+
 def _cascade() -> ft.Model:
     reactions = [" -> A; k_a", "A -> ; g * A", " -> B; k_b * A^2 / (K^2 + A^2)", "B -> ; d * B"]
     return ft.Model(reactions, {"k_a": 40.0, "g": 1.0, "k_b": 50.0, "K": 35.0, "d": 0.4})

@@ -16,6 +16,7 @@ import torch
 
 import fsptorch as ft
 from scripts.benchmarks import baselines, systems
+from tests.catalogue import telegraph, total_error
 
 _MEMORY = 2.0  # GiB, for the toggle study.
 
@@ -114,6 +115,56 @@ def toggle_study(samples: int = 100, solves: int = 5) -> Iterator[Row]:
     yield Row("toggle-study memory", f"{peak:.2f} GiB", f"{_MEMORY:g} GiB", peak < _MEMORY, "")
 
 
+def bursting(name: str, alpha: float, samples: int = 1000, solves: int = 8) -> Iterator[Row]:
+    """50 periods on samples within twofold. SciPy is timed on a random few of them."""
+    model = telegraph(k_on=0.05 * alpha, k_off=0.15 * alpha)
+    theta = ft.Prior({n: ft.lognormal(value, 2) for n, value in model.parameters.items()}).sample(
+        samples
+    )
+    periods = 25 * np.logspace(-3, 1.5, 50)
+    designs = [ft.Experiment(dt * np.arange(1, 5), 1, ["RNA"]) for dt in periods]
+    ft.fisher(model, designs)
+    own, fims = timed(partial(ft.fisher, model, designs, theta))
+    seconds, errors = [], []
+    for sample in np.random.default_rng(0).choice(samples, solves):
+        values = np.array([float(column[sample]) for column in theta.values()])
+        job = systems.telegraph_job(values, designs)
+        setting, truth = baselines.calibrate(job, (2, int(60 + 2.5 * values[2] / values[3])))
+        seconds.append(timed(partial(baselines.fims, job, setting))[0])
+        errors.append(baselines.error(fims[sample].numpy(), truth))
+    scipy = np.mean(seconds) * samples
+    detail = f"{own:.1f} s; SciPy {scipy:.0f} s, scaled from {solves} solves (the last {setting})"
+    yield speed_up(name, scipy / own, 30, max(errors), detail)
+
+
+def small() -> Iterator[Row]:
+    """One telegraph solve, without sensitivities."""
+    centre, experiment = np.array([0.05, 0.1, 5, 0.5]), ft.Experiment([300])
+    model, random, seconds = telegraph(), np.random.default_rng(0), []
+
+    def theirs(job: baselines.Job, setting: baselines.Setting, deadline: float) -> np.ndarray:
+        return baselines.snapshots(baselines.without_sensitivities(job), setting, deadline)[
+            300
+        ].sum(1)
+
+    def ours(theta: np.ndarray) -> np.ndarray:
+        values = dict(zip(model.parameters, theta, strict=True))
+        return ft.solve(model, experiment, values).marginal("RNA").numpy()
+
+    job = systems.telegraph_job(centre, [experiment])
+    setting, _ = baselines.calibrate(job, (2, 70), theirs, lambda a, b: total_error(a, b) / 1e-6)
+    ours(centre)
+    for _ in range(31):
+        theta = centre * np.exp(0.01 * random.standard_normal(4))
+        job = systems.telegraph_job(theta, [experiment])
+        own, found = timed(partial(ours, theta))
+        seconds.append((own, timed(partial(theirs, job, setting, np.inf))[0]))
+    error = total_error(found, baselines.converged(job, (2, 70), theirs))
+    own, scipy = (median(side) * 1e3 for side in zip(*seconds, strict=True))
+    detail = f"{own:.1f} ms; SciPy {scipy:.1f} ms ({setting}); error {error:.0e}"
+    yield Row("small", f"{scipy / own:.3g}×", "2×", scipy / own >= 2 and error < 1e-6, detail)
+
+
 def threads(samples: int = 16) -> Iterator[Row]:
     """The toggle study on two threads against one."""
     one, two = (_child(f"rank_toggle({samples}, {count})")["seconds"] for count in (1, 2))
@@ -152,6 +203,9 @@ WORKLOADS = {
     "toggle-fim": toggle_fim,
     "untuned": untuned,
     "toggle-study": toggle_study,
+    "bursting-sweep": partial(bursting, "bursting-sweep", 1),
+    "bursting-stiff": partial(bursting, "bursting-stiff", 1000),
+    "small": small,
     "threads": threads,
     "scaling": scaling,
     "start-up": start_up,

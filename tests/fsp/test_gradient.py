@@ -110,7 +110,9 @@ def test_kinds_of_model_in_a_batch(verb, changes):
     def function(a, n, switch):
         experiment = ft.Experiment([0.3, 1.4], 5, ["X"], {"u": ft.Steps([(switch, 1)])})
         theta = {"a": a * torch.tensor([1, 1.5]), "n": n}
-        return scalar(verb, GENE.replace(**changes), experiment, theta)
+        # Differences of a stiff solve are noisy at the default tolerance.
+        method = ft.FSP(1e-8 if "1e4" in str(changes) else 1e-6)
+        return scalar(verb, GENE.replace(**changes), experiment, theta, method=method)
 
     check(function, leaf(1.2), leaf(1.7), leaf(0.5))
 
@@ -182,6 +184,7 @@ def test_checkpoints_do_not_grow_with_the_steps():
     assert most < 64
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_what_is_not_supported_raises_and_is_never_zero():
     k, experiment = leaf(2.0), ft.Experiment([1], 1, ["RNA"])
 

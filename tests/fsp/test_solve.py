@@ -158,4 +158,6 @@ def test_a_stiff_model_with_an_empty_snapshot_stays_implicit(on, off):
     solution = ft.solve(model, ft.Experiment(t, inputs={"u": ft.Steps({on: 1, off: 0})}))
     mean = 10 * (np.exp(-np.maximum(t - off, 0)) - np.exp(on - t))
     np.testing.assert_allclose(solution.variance("X").sqrt(), mean**0.5, rtol=1e-5, atol=1e-9)
-    assert solution.effort.steps.total() < 500  # Uniformization alone takes 2,500.
+    assert (
+        solution._sharpened(("X", 1)).effort.steps.total() < 500
+    )  # Uniformization alone takes 2,500.
