@@ -1,5 +1,7 @@
 """One call of each feature, given a device and a kernel. Devices must agree on the results."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -62,6 +64,34 @@ def _rank(device, kernel):
     return torch.cat([ranking.scores, ranking.errors, ranking.scores.new_tensor(figures)])
 
 
+def _varying(integrator, device, kernel):
+    model = ft.Model(
+        [" -> X; k * u * Y * (t > s)", "X -> ; X"],
+        {"k": 3, "s": 0.2},
+        inputs={"u": 0},
+        odes={"Y": "1 - Y"},
+    )
+    experiment = ft.Experiment([0.5, 1], 1, ["X"], {"u": ft.Ramp({0: 1, 0.7: 2})})
+    return ft.fisher(model, experiment, **_on(device, integrator(kernel)))
+
+
+def _bursts_at_rest(device, kernel):
+    model = ft.Model(
+        [" -> geometric(b) X; k", "X -> ; X"], {"k": 1, "b": 0.3}, initial=ft.Stationary()
+    )
+    return ft.fisher(model, ft.Experiment([0.1], 1, ["X"]), K, **_on(device, ft.Automatic(kernel)))
+
+
+def _gradient(device, kernel):
+    given = torch.tensor([1.0, 0.6, 1.5], dtype=torch.float64, device=device, requires_grad=True)
+    k, off, time = given
+    experiment = ft.Experiment([time], 5, ["N"], {"u": ft.Steps([(0.2, 1), (off, 0.1)])})
+    information = ft.fisher(
+        INDUCED, experiment, {"k": k}, free=["k"], **_on(device, ft.Automatic(kernel))
+    )
+    return torch.autograd.grad(information.sum(), given)[0]
+
+
 FEATURES = {
     "solve": _solve,
     "fisher": lambda device, kernel: ft.fisher(
@@ -71,4 +101,8 @@ FEATURES = {
     "torchdiffeq": _runge_kutta,
     "generator": _generator,
     "rank": _rank,
+    "magnus": partial(_varying, ft.Chebyshev),
+    "radau": partial(_varying, ft.ShiftInvert),
+    "bursts at rest": _bursts_at_rest,
+    "gradient": _gradient,
 }

@@ -13,7 +13,7 @@ from fsptorch.engine.threads import checkpoint
 from fsptorch.engine.varying import Varying, Window
 from fsptorch.errors import LimitError
 
-_LOOKAHEAD = 24  # Stops that one step may pass.
+LOOKAHEAD = 72  # Stops that one step may pass.
 _MOST_FAILURES = 30
 
 
@@ -74,7 +74,7 @@ class March:
     ) -> None:
         self.z, self.tolerance, self.room, self.varying = z, tolerance, room, varying
         self.steppers = integrator.varying(dense) if varying else integrator.steppers
-        self.times = np.concatenate([times, np.full((len(z), _LOOKAHEAD), np.inf)], 1)
+        self.times = np.concatenate([times, np.full((len(z), LOOKAHEAD), np.inf)], 1)
         self.end = np.where(np.isfinite(times), times, 0).max(1)
         self.clock, self.calm = np.zeros(len(z)), np.full(len(z), np.nan)
         self.reach = np.zeros((len(self.steppers), len(z)))
@@ -96,7 +96,7 @@ class March:
         return products
 
     def _outlook(self, operator: Operator, matrix: Ints, live: Ints) -> Outlook:
-        stops = self.next_stop[live, None] + np.arange(_LOOKAHEAD)
+        stops = self.next_stop[live, None] + np.arange(LOOKAHEAD)
         ahead = self.times[live[:, None], stops] - self.clock[live, None]
         reach, calm = self.reach[0, live], self.calm[live]
         outlook = Outlook(operator, matrix[live], ahead, reach, calm, self.tolerance, self.room)
@@ -117,7 +117,7 @@ class March:
         number, chosen, span = self._choose(outlook, live)
         members = live[chosen]
         # Large members get fewer outputs from a step, each of which is copied a few times.
-        most = int(np.clip(self.room / (4 * 8 * self.z.numel()) - 3, 1, _LOOKAHEAD))
+        most = int(np.clip(self.room / (4 * 8 * self.z.numel()) - 3, 1, LOOKAHEAD))
         stops = self.next_stop[members, None] + np.arange(most)
         offsets = outlook.ahead[chosen, :most]
         span = np.minimum(span, offsets[:, -1])
@@ -187,7 +187,7 @@ class March:
 
         To `ends` are added, for each step, every member's clock and `calm` after it.
         """
-        result = self.z.new_empty(len(self.z), self.times.shape[1] - _LOOKAHEAD, *self.z.shape[1:])
+        result = self.z.new_empty(len(self.z), self.times.shape[1] - LOOKAHEAD, *self.z.shape[1:])
         while len(self.live):
             attempt = self.attempt(operator, matrix)
             outputs = self.accept(attempt, attempt.accurate)

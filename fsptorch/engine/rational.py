@@ -25,13 +25,11 @@ from fsptorch.engine.integrator import (
     Stepper,
 )
 from fsptorch.engine.kernels import UsesKernel
-from fsptorch.engine.kernels.resolvent import Resolvent
-from fsptorch.engine.operator import Floats, Ints, Mask
-from fsptorch.engine.threads import checkpoint
+from fsptorch.engine.kernels.resolvent import ROUND, Resolvent, Series
+from fsptorch.engine.operator import Floats, Ints
 
 _USUAL_TERMS = 38
 _MOST_TERMS = 96
-_ROUND = 8  # Terms that are kept, to be added to the sums by one matrix product.
 _TIME_RATIO = 50  # One series serves times this far apart.
 _FINEST = 1e-13  # To which the series is summed.
 _CLEARANCE = 1e-3  # Below that, the least share of a row's largest term that its result must keep.
@@ -86,93 +84,74 @@ class ShiftInvert(UsesKernel, Stepper):
         z, envelope = request.z, request.operator.envelope
         body = kernels.resolvent(self.kernel, z.device)
         resolvent = body(request.operator.banded, keys // 8192, gamma)
-        column = np.arange(len(owner)) - request.begin[owner]
-        weights = np.zeros((2, len(z), column.max() + 1, _MOST_TERMS))
-        weights[:, owner, column] = _weights(offsets / gamma[factor][owner])
-        order, place = (torch.from_numpy(a).to(z.device) for a in (envelope.order, envelope.place))
-        sums, terms, growth = _sum(
-            resolvent, factor, z.index_select(1, order), weights, request.tolerance
+        start = z.index_select(1, torch.from_numpy(envelope.order).to(z.device))
+        terms, ahead = z.new_zeros(len(z), 2, *z.shape[1:]), torch.empty_like(z)
+        # Column 0 runs one factor of R ahead, as `solve` wants, so it is weighted by f / r.
+        resolvent.solve(factor, start, ahead)
+        terms[:, 0], terms[:, 0, :, 0] = start, ahead[..., 0]
+        weights, result = (
+            _weights(offsets / gamma[factor][owner]),
+            z.new_empty(len(owner), *z.shape[1:]),
         )
+        job = Series(factor, request.begin, weights, terms, envelope.order, result)
+        done, growth = _sum(resolvent, job, z, request.tolerance)
 
-        result = sums.flatten(0, 1)
-        if len(result) > len(owner):
-            result = result[owner * sums.shape[1] + column]
-        result = result.index_select(1, place)
         result[np.flatnonzero(offsets == 0)] = z[owner[offsets == 0]]
         accurate = growth <= 1
         stretch = np.where(accurate, np.clip(growth.clip(min=1e-30) ** -0.5, 1.5, 100), 1 / 3)
         factorise, solve, _ = body.costs(request.operator, len(z), envelope.width)
-        products = np.full(len(z), int(factorise * len(keys) / len(z) + solve * terms))
+        products = (factorise * len(keys) / len(z) + solve * done).astype(np.int64)
         return Outcome(result, accurate, stretch * longest, products)
 
 
 def _weights(sigma: Floats) -> Floats:
-    """Chebyshev coefficients of f(r) and of f(r) / r, for each h / γ; (2, σ, term)."""
+    """Chebyshev coefficients of f(r) / r and of f(r), for each h / γ; (σ, term, 2)."""
     points = 2 * _MOST_TERMS
     sigma, which = np.unique(sigma, return_inverse=True)
     r = np.cos(np.pi / 2 * np.arange(points) / points) ** 2
     f = np.exp(np.where(sigma > 0, sigma, 24)[:, None] * (1 - 1 / r))
-    weights = 2 * np.fft.irfft(np.stack([f, f / r]), 2 * points)[..., :_MOST_TERMS]
+    weights = 2 * np.fft.irfft(np.stack([f / r, f]), 2 * points)[..., :_MOST_TERMS]
     weights[..., 0] /= 2
-    return weights[:, which]
+    return np.moveaxis(weights, 0, 2).take(which, 0)
 
 
-def _sum(
-    resolvent: Resolvent, factor: Ints, z: Tensor, weights: Floats, tolerance: float
-) -> tuple[Tensor, int, Floats]:
+def _sum(resolvent: Resolvent, job: Series, z: Tensor, tolerance: float) -> tuple[Ints, Floats]:
     """Add terms until the rest is negligible for every member that can still succeed.
 
-    Column 0 runs one factor of R ahead, as `Resolvent.solve` wants, so it is weighted by f / r.
-
     Returns:
-        The sums, (member, output, row, column); the number of terms; and each member's largest
-        term over the largest that rounding allows, which is infinite if it did not converge.
+        Each member's number of terms; and its largest term over the largest that rounding
+        allows, which is infinite if it did not converge.
     """
-    terms = z.new_empty(_ROUND, *z.shape)
-    resolvent.solve(factor, z, terms[0])
-    terms[0, ..., 1:] = z[..., 1:]
-    sums = z.new_zeros(len(z), weights.shape[2], z[0].numel())
-    leading = z.new_zeros(len(z), weights.shape[2], z.shape[1])
-    on_device = torch.from_numpy(weights).to(z.device)
+    bound = np.maximum.reduceat(np.abs(job.weights).reshape(len(job.sums), -1), job.begin[:-1])
+    bound = np.pad(np.maximum(bound[:, ::2], bound[:, 1::2]), [(0, 0), (0, ROUND)])
     # A coefficient passes through zero now and then, so its neighbour vouches for it.
-    bound = np.abs(weights).max((0, 2))
-    bound = np.maximum(bound, np.roll(bound, -1, 1) * (np.arange(_MOST_TERMS) < _MOST_TERMS - 1))
+    bound = np.maximum(bound, np.roll(bound, -1, 1) * (bound > 0))
+    # What is left after each round, if the terms are of size 1.
+    left = 3 * bound.reshape(len(z), -1, ROUND)[:, 1:, :-1].sum(2)
+    left += 1e-3 * bound[:, ROUND - 1 : -1 : ROUND]
+    fine, allowed = tolerance < _FINEST, max(tolerance, _FINEST)
     unit = torch.linalg.vector_norm(z, 1, (1, 2)).clamp_min(1e-300)
-    growth, settled = np.zeros(len(z)), np.zeros(len(z), bool)
-    fine, peak = tolerance < _FINEST, z.new_zeros(z.shape[:2])
-    for done in range(0, _MOST_TERMS, _ROUND):
-        checkpoint()
-        for k in range(max(done, 1), done + _ROUND):
-            new, current, previous = (terms[(k - back) % _ROUND] for back in range(3))
-            resolvent.solve(factor, current, new)
-            new.mul_(4 if k > 1 else 2).sub_(
-                torch.add(previous, current, alpha=2) if k > 1 else current
-            )
-        now = on_device[..., done : done + _ROUND] * torch.from_numpy(~settled).to(z)[:, None, None]
-        sums.baddbmm_(now[0], terms.flatten(2).transpose(0, 1))
-        leading.baddbmm_(now[1], terms[..., 0].transpose(0, 1))
-        size = (terms[-2:].abs().sum((2, 3)).amax(0) / unit).cpu().numpy()
-        if fine:
-            peak = peak.maximum(terms.abs().sum(3).amax(0))
-        rest = bound[:, done + _ROUND - 1 :]
-        settled, growth = _judge(size, rest, settled, growth, max(tolerance, _FINEST))
-        if (settled | (growth > 1)).all():
+    done, size, growth = np.zeros(len(z), np.int64), np.ones(len(z)), np.zeros(len(z))
+    peak = job.terms[:, 0].abs().sum(2) if fine else None
+    while True:
+        enough = (size[:, None] * left < allowed) & (
+            ROUND * np.arange(1, left.shape[1] + 1) >= done[:, None]
+        )
+        target = np.where(enough.any(1), ROUND * (1 + enough.argmax(1)), _MOST_TERMS)
+        settled = enough.any(1) & (target == done)
+        target = np.where(growth > 1, done, np.minimum(target, done + ROUND) if fine else target)
+        if (target == done).all():
             break
-    result = sums.view(*sums.shape[:2], *z.shape[1:])
-    result[..., 0] = leading
-    if fine:
-        drowned = (peak[:, None] - result.abs().sum(3) / _CLEARANCE).clamp_min(0).sum(2)
-        drowned = (drowned * on_device[0].any(2)).amax(1) / unit
-        settled &= drowned.cpu().numpy() * _FINEST <= tolerance
+        resolvent.extend(job, done, target)
+        done, size = target, (job.terms.abs().sum((2, 3)).amax(1) / unit).cpu().numpy()
+        size = np.nan_to_num(size, nan=1e100).clip(max=1e100)
+        growth = np.maximum(growth, size * ROUNDING / allowed)
+        if peak is not None:
+            peak = peak.maximum(job.terms.abs().sum(3).amax(1))
+    if peak is not None:
+        peak = peak[:, np.argsort(job.order)][np.arange(len(z)).repeat(np.diff(job.begin))]
+        drowned = (peak - job.sums.abs().sum(2) / _CLEARANCE).clamp_min(0).sum(1).cpu().numpy()
+        worst = np.maximum.reduceat(drowned, job.begin[:-1]) / unit.cpu().numpy()
+        settled &= worst * _FINEST <= tolerance
         growth = growth.clip(min=0.3)
-    return result, done + _ROUND, np.where(settled, growth, np.inf)
-
-
-def _judge(
-    size: Floats, bound: Floats, settled: Mask, growth: Floats, tolerance: float
-) -> tuple[Mask, Floats]:
-    """Which members have converged, given their latest term's size and the weights from it on."""
-    size = np.nan_to_num(size, nan=1e100).clip(max=1e100)
-    growth = np.where(settled, growth, np.maximum(growth, size * ROUNDING / tolerance))
-    left = size * (3 * bound[:, 1:_ROUND].sum(1) + 1e-3 * bound[:, 0])
-    return settled | (left < tolerance), growth
+    return done, np.where(settled, growth, np.inf)

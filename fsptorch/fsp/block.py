@@ -64,7 +64,7 @@ class Block:
         integrator, room = problem.method.integrator, problem.budget.room
         self.march = March(start.z, times, integrator, problem.step_tolerance, room, varying)
         self.states, self.peak = start.states, 0
-        self._forecast_due = _FORECAST_WORK
+        self._forecast_due, self._boldness = _FORECAST_WORK, 1.0
         self._first_guess()
 
     def run(self) -> Iterator[tuple[Snapshots, Ints]]:
@@ -76,7 +76,7 @@ class Block:
             inner = self.space.inner
             self._check_faults(attempt)
             halo = attempt.z[:, inner:]
-            loss = self.loss[attempt.members[attempt.owner]] + loss_of(halo, self.problem.noise)
+            loss = self.loss[attempt.members[attempt.owner]] + loss_of(halo, self.problem.faintest)
             leak = halo[attempt.last, :, 0].abs().cpu().numpy()
             leak[~attempt.accurate] = 0
             leak /= self._allowance(attempt.length)[:, None]
@@ -187,7 +187,9 @@ class Block:
         weight *= max(leak.shape[1], 10) / _GUESS_MARGIN
         guide, horizon = self.matrix[attempt.members[worst]], attempt.length[worst]
         most = max(inner if pressure[worst] > 1 else inner // 4, _FIRST_GROWTH // 4)
-        added = self._predict(weight, inner, guide, horizon, most)
+        added = self._predict(weight.clip(max=1e30) ** self._boldness, inner, guide, horizon, most)
+        if pressure[worst] > 1 and len(added) < 0.15 * inner:  # The guesses are too timid.
+            self._boldness = min(1.5 * self._boldness, 8)
         self._move_to(np.concatenate([kept, added]), samples[pressure > _NEARLY])
 
     def _predict(
@@ -215,7 +217,7 @@ class Block:
             self.march.varying.rate[:] = -self.operator.spectrum[0] / 2
         old = self.march.z
         rows = torch.from_numpy(locate(self.inner_states, self.states)).to(old.device)
-        self.loss += loss_of(old[:, rows < 0], self.problem.noise)
+        self.loss += loss_of(old[:, rows < 0], self.problem.faintest)
         self.states, self.peak = self.space.states, max(self.peak, len(self.space.states))
         self.march.z = old.new_zeros(len(old), len(self.states), old.shape[2])
         self.march.z[:, rows[rows >= 0]] = old[:, rows >= 0]

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from fsptorch.engine.operator import Ints
 from fsptorch.errors import Error, InputError, LostProcessError
 
 _ALL_TAKEN = 10**12
@@ -19,10 +20,10 @@ class Crew:
 
     size, leads = 1, True
 
-    def begin(self, job: str, group_size: int) -> int:
-        """Start a job that the text identifies, and agree on the size of its groups."""
+    def begin(self, job: str, groups: list[Ints]) -> list[Ints]:
+        """Start a job that the text identifies, and agree on its groups."""
         self._counter = itertools.count()
-        return group_size
+        return groups
 
     def claim(self) -> int:
         """The number of a group that nobody has taken."""
@@ -55,14 +56,14 @@ class Ranks(Crew):
         self._store = dist.distributed_c10d._get_process_group_store(group)
         self.size, self.leads = dist.get_world_size(group), dist.get_rank(group) == 0
 
-    def begin(self, job: str, group_size: int) -> int:
-        """Start a job that the text identifies, and agree on the size of its groups."""
-        jobs, sizes, keys = zip(*self.gather((job, group_size, uuid.uuid4().hex)), strict=True)
+    def begin(self, job: str, groups: list[Ints]) -> list[Ints]:
+        """Start a job that the text identifies, and agree on its groups."""
+        jobs, cuts, keys = zip(*self.gather((job, groups, uuid.uuid4().hex)), strict=True)
         if len(set(jobs)) > 1:
             self._told = True
             raise InputError("the processes were given different models, designs or priors.")
         self._key = f"fsptorch/{keys[0]}"
-        return min(sizes)
+        return max(cuts, key=len)
 
     def claim(self) -> int:
         """The number of a group that nobody has taken."""

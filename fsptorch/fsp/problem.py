@@ -20,7 +20,8 @@ class Problem:
         batch: The parameter samples.
         free: The parameters whose sensitivities are carried.
         method: The user's settings.
-        leak: The probability that a history may lose. The other thresholds follow from it.
+        leak: The probability that a history may lose.
+        step_tolerance: The integrator's error in one step.
         on_states: Told of each state set that is used.
         budget: How the memory is shared.
     """
@@ -30,6 +31,7 @@ class Problem:
     free: Sequence[str]
     method: FSP
     leak: float
+    step_tolerance: float
     on_states: Callable[[Counts], None] | None = None
     budget: Budget = field(init=False)
 
@@ -37,13 +39,13 @@ class Problem:
         object.__setattr__(self, "budget", Budget.of(self.batch.values.device, self.method.memory))
 
     @property
-    def step_tolerance(self) -> float:
-        """The integrator's error in one step."""
-        return self.leak * 1e-2
-
-    @property
     def noise(self) -> float:
         """A probability below this may be integration error."""
+        return self.step_tolerance * 1e-3
+
+    @property
+    def faintest(self) -> float:
+        """A lost probability below this is not divided by."""
         return self.leak * 1e-5
 
     @property

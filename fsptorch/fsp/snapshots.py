@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.engine.kernels.gram import gram
 from fsptorch.engine.operator import Ints
 from fsptorch.fsp.lattice import Counts, distinct
 
@@ -68,12 +69,9 @@ class Snapshots:
 
 
 def loss_of(z: Tensor, noise: float) -> Tensor:
-    """What is lost with some states, (..., state, column), as (..., column, column).
+    """What is lost with some states, (n, state, column), as (n, column, column).
 
     Entry [0, 0] is their probability. The block [1:, 1:] is Σ s sᵀ / p, the Fisher information
     in the fact of being in each of them. Probabilities under `noise` are not divided by.
     """
-    p = z[..., :1].abs()
-    loss = (z / p.clamp_min(noise)).mT @ z
-    loss[..., 0, 0] = p.sum((-2, -1))
-    return loss
+    return gram(z, np.arange(z.shape[1]), noise).sum(1)

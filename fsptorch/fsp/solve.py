@@ -81,7 +81,8 @@ def as_problem(
     if not isinstance(experiment, Experiment):
         raise InputError("expected one experiment, not a list. Make one call for each.")
     method, batch = as_method(method), Batch.of(model, theta, device)
-    return Problem(Moves(model, batch), batch, (), method, 1e-3 * method.tolerance), experiments[0]
+    leak = 1e-3 * method.tolerance
+    return Problem(Moves(model, batch), batch, (), method, leak, 1e-2 * leak), experiments[0]
 
 
 def solution_of(
@@ -144,4 +145,4 @@ class _Distributions(Reader):
         for part, _ in self.parts:
             settled = worst[np.searchsorted(samples, part.sample)] <= 1
             self.kept.append(part[np.flatnonzero(settled)])
-        return worst[:, None]
+        return np.tile(worst[:, None], (2, 1, 1))

@@ -134,10 +134,10 @@ class _Search:
         z = time / time[..., :1].sum(1, keepdim=True)
         z[..., 1:] -= z[..., :1] * z[..., 1:].sum(1, keepdim=True)
         outer = operator.table[:, operator.slot[space.inner :], 0].amax(0) > 0
-        kept = z[..., 0].amax(0) > 1e-2 * self.problem.noise
+        kept = z[..., 0].amax(0) > 1e-2 * self.problem.faintest
         doubtful = ~kept
         doubtful[operator.source[space.inner :][outer].long()] = True
-        loss = loss_of(z[:, doubtful], self.problem.noise)
+        loss = loss_of(z[:, doubtful], self.problem.faintest)
         states = space.states[: space.inner][kept.cpu().numpy()]
         return replace(self.start, states=states, z=z[:, kept], loss=loss)
 

@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
 
+from fsptorch.engine.march import LOOKAHEAD
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.threads import parallel_map
 from fsptorch.errors import LimitError
@@ -19,7 +21,7 @@ from fsptorch.fsp.walk import Effort, Walk
 from fsptorch.protocol.experiment import Experiment
 from fsptorch.protocol.tree import Tree
 
-_FINEST_LEAK = 1e-100
+_FINEST = 1e-100
 
 
 class Reader(ABC):
@@ -31,7 +33,10 @@ class Reader(ABC):
 
     @abstractmethod
     def finish(self) -> Floats:
-        """Store the results, and give their estimated over allowed error, (sample, experiment)."""
+        """Store the results, and give their estimated error over the allowed one.
+
+        That is (2, sample, experiment): the part from the leak, and that from the steps' noise.
+        """
 
 
 @dataclass(frozen=True)
@@ -75,45 +80,66 @@ class Sweep:
     progress: Callable[[int], object] = field(default=lambda count: None)
     failed: Callable[[int, LimitError], None] = field(default=_raise)
     crew: Crew = field(default_factory=Crew)
+    spread: dict[int, int] = field(default_factory=dict, init=False)
 
     def run(self, problem: Problem) -> Effort:
-        """Solve this process's share. The first sample shows every process how many fit a group."""
+        """Solve this process's share. The first sample shows how to solve the others."""
         model, count = problem.moves.model, len(problem.batch)
         tree, every = Tree(model, self.experiments), np.arange(len(self.experiments))
-        effort = self._solve(Task(problem, np.arange(1), every, tree))
+        problem, effort = self._scout(Task(problem, np.arange(1), every, tree))
         self.progress(1)
-        size = problem.members(max(effort.states, 100)) // tree.breadth
+        if count == 1 and self.crew.size == 1:
+            return effort
         # Several groups for each worker let those with cheap ones take more.
         turns = problem.budget.workers * self.crew.size * (4 if self.crew.size > 1 else 1)
+        cut = partial(_groups, problem, tree, -(-(count - 1) // turns))
+        groups = cut(np.arange(1, count), np.full(count - 1, effort.states))
+        scouts = np.arange(1, 1 + 4 * len(problem.batch.names))
+        if count > 8 * len(scouts) > 0 and len(groups[0]) > 3 and self.crew.size == 1:
+            problem, spent = self._scout(Task(problem, scouts, every, tree))
+            effort += spent
+            groups = cut(*_by_size(problem, self.spread, np.arange(1 + len(scouts), count)))
         job = f"{model!r} {count} {problem.batch.values.sum():.6g} {len(every)} {tree.size}"
-        size = self.crew.begin(job, max(min(size, -(-(count - 1) // turns)), 1))
+        groups = self.crew.begin(job, groups)
+        done = count - sum(map(len, groups)) + np.cumsum([len(group) for group in groups])
 
         def work(_: int) -> Effort:
             spent = Effort()
-            while (first := 1 + size * self.crew.claim()) < count:
-                group = np.arange(first, min(first + size, count))
-                spent += self._solve(Task(problem, group, every, tree))
-                self.progress(int(group[-1]) + 1)
+            while (number := self.crew.claim()) < len(groups):
+                spent += self._solve(Task(problem, groups[number], every, tree))
+                self.progress(int(done[number]))
             return spent
 
-        workers = min(problem.budget.workers, -(-(count - 1) // size))
-        return sum(parallel_map(work, range(workers)), effort)
+        return sum(parallel_map(work, range(min(problem.budget.workers, len(groups)))), effort)
+
+    def _scout(self, task: Task) -> tuple[Problem, Effort]:
+        """Solve, and give the accuracy with which other samples should begin."""
+        effort, finer = self._attempt(task)
+        again = self._solve(finer) if finer else Effort()
+        if finer and again.products > effort.products / 3:  # One fine solve costs less than two.
+            leak = 0.1 * finer.problem.leak
+            return _finer(task.problem, leak, finer.problem.step_tolerance), effort + again
+        return task.problem, effort + again
 
     def _solve(self, task: Task) -> Effort:
+        effort, finer = self._attempt(task)
+        return effort + self._solve(finer) if finer else effort
+
+    def _attempt(self, task: Task) -> tuple[Effort, Task | None]:
+        """Solve once, and say what must be solved again."""
         reader = self.reader(task)
         try:
             with _memory_limit():
-                effort = Walk(task.problem, task.tree, task.samples, reader).run()
+                effort = Walk(task.problem, task.tree, task.samples, reader, self.spread).run()
             doubt = reader.finish()
-            finer = None if (doubt <= 1).all() else self._refine(task, doubt)
+            return effort, None if (doubt.sum(0) <= 1).all() else self._refine(task, doubt)
         except Crowded as crowded:
-            return self._divide(task, np.isin(task.samples, crowded.samples))
+            return self._divide(task, np.isin(task.samples, crowded.samples)), None
         except LimitError as error:
             if len(task.samples) > 1:
-                return self._divide(task, np.zeros(len(task.samples), bool))
+                return self._divide(task, np.zeros(len(task.samples), bool)), None
             self.failed(int(task.samples[0]), error)
-            return Effort()
-        return effort + self._solve(finer) if finer else effort
+            return Effort(), None
 
     def _divide(self, task: Task, leaving: np.ndarray) -> Effort:
         """Start again in two groups: the leaving samples and the rest, or else two halves."""
@@ -124,14 +150,45 @@ class Sweep:
 
     def _refine(self, task: Task, doubt: Floats) -> Task:
         """The doubtful part of a task, with a leak small enough to settle it."""
-        doubtful = ~(doubt <= 1)
+        doubtful = ~(doubt.sum(0) <= 1)
         samples, experiments = task.samples[doubtful.any(1)], task.experiments[doubtful.any(0)]
-        if task.problem.leak < _FINEST_LEAK:
+        if task.problem.step_tolerance < _FINEST:
             raise LimitError(
                 f"the result does not settle {task.problem.batch.describe(samples[0])}: it rests "
-                f"on probabilities below {_FINEST_LEAK:.0e}. Look for a rate of extreme size, "
+                f"on probabilities below {_FINEST:.0e}. Look for a rate of extreme size, "
                 "or a free parameter that sets the largest count, as N does in k * (N - X)."
             )
-        leak = task.problem.leak / min(1e12, 10 * np.nan_to_num(doubt, nan=1e12, posinf=1e12).max())
-        tree = Tree(task.problem.moves.model, [self.experiments[e] for e in experiments])
-        return Task(replace(task.problem, leak=leak), samples, experiments, tree)
+        worst = np.nan_to_num(doubt, nan=1e12, posinf=1e12).max((1, 2))
+        leak, noise = np.where(worst > 0.3, np.minimum(10 * worst, 1e12), 1)
+        problem = _finer(
+            task.problem, task.problem.leak / leak, task.problem.step_tolerance / noise
+        )
+        tree = Tree(problem.moves.model, [self.experiments[e] for e in experiments])
+        return Task(problem, samples, experiments, tree)
+
+
+def _finer(problem: Problem, leak: float, step_tolerance: float) -> Problem:
+    """A larger set is cheaper than finer steps, until it has to outgrow the steps' noise."""
+    leak = min(leak, 100 * step_tolerance)
+    return replace(problem, leak=leak, step_tolerance=min(step_tolerance, 1e4 * leak))
+
+
+def _groups(problem: Problem, tree: Tree, most: int, samples: Ints, states: Floats) -> list[Ints]:
+    """Runs of samples that fit a block, given their states in descending order."""
+    groups, first, outputs = [], 0, -(-min(tree.stops, LOOKAHEAD) // 24)
+    while first < len(samples):
+        size = problem.members(int(max(states[first], 100)) * outputs) // tree.breadth
+        groups.append(np.sort(samples[first : first + min(max(size, 1), most)]))
+        first += len(groups[-1])
+    return groups
+
+
+def _by_size(problem: Problem, spread: dict[int, int], samples: Ints) -> tuple[Ints, Floats]:
+    """The samples and their states, largest first, by a power law through those solved so far."""
+    logs = np.log(problem.batch.units(problem.batch.names).cpu().numpy())
+    logs -= logs[list(spread)].mean(0)
+    known = np.log(list(spread.values()))
+    powers = np.linalg.lstsq(logs[list(spread)], known - known.mean(), rcond=1e-9)[0]
+    guess = known.mean() + logs[samples] @ powers
+    order = np.argsort(-guess, kind="stable")
+    return samples[order], 1.3 * np.exp(guess[order].clip(known.min(), known.max() + 1))

@@ -68,12 +68,14 @@ class Walk:
         tree: The protocols.
         samples: The group, ascending. Its members are all pairs of a stretch and a sample.
         read: Gets the tree's readings, from several threads, and again if a block is split.
+        spread: Gets the most states that each sample's probability was seen to cover.
     """
 
     problem: Problem
     tree: Tree
     samples: Ints
     read: Callable[[Snapshots], None]
+    spread: dict[int, int]
     _upstreams: dict[Experiment, Upstream] = field(default_factory=dict)
 
     def run(self) -> Effort:
@@ -146,6 +148,9 @@ class Walk:
                 self.read(readings)
             if forks := found.marked(fork[member // size, found.mark]):
                 starts.append(forks)
+        covered = (block.march.z[..., 0] > self.problem.leak).sum(1).view(-1, size).amax(0)
+        for sample, states in zip(self.samples.tolist(), covered.tolist(), strict=True):
+            self.spread[sample] = max(self.spread.get(sample, 1), states)
         effort = Effort(block.peak, block.march.steps, int(block.march.products.sum()))
         return _Pending(children, np.array(marks), starts), effort
 

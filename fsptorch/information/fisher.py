@@ -82,7 +82,8 @@ def unit_free_information(
         )
     observed = list({text for experiment in experiments for text in experiment.observe})
     moves = Moves(model, batch, readout(observed, model.species).sum(0) > 0)
-    tape = Tape(Problem(moves, batch, free, method, 1e-2 * method.tolerance), experiments)
+    leak = 1e-2 * method.tolerance
+    tape = Tape(Problem(moves, batch, free, method, leak, 1e-2 * leak), experiments)
     with torch.inference_mode(False):  # Sensitivities need autograd, whatever the caller's mode.
         result = batch.values.new_zeros(len(batch), len(experiments), len(free), len(free))
         sweep = Sweep(

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.engine.kernels.gram import gram
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import ModelError
 from fsptorch.fsp.lattice import Counts, distinct
@@ -44,8 +45,8 @@ class OutcomeReader(Reader):
                     view[reading], count = count, count + 1
             self.terms.append(view[readings])
         width = task.problem.width
-        # Per cell: the information, and what lost or unresolved probability might hold.
-        self.matrices = result.new_zeros(len(task.samples), count, 2, width, width)
+        # Per cell: the information, and what lost and what unresolved probability might hold.
+        self.matrices = result.new_zeros(len(task.samples), count, 3, width, width)
 
     def __call__(self, snapshots: Snapshots) -> None:
         """Take in some readings."""
@@ -53,22 +54,20 @@ class OutcomeReader(Reader):
         for observe, view in self.view.items():
             if not (part := snapshots.marked(view[snapshots.mark])):
                 continue
-            z = _observed(part.states, part.z, readout(observe, problem.moves.model.species))
-            self._check_finite(part, z)
-            p = z[..., 0].abs()
-            information = (z / p.clamp_min(problem.noise)[..., None]).mT @ z
+            # States that look alike are added up before the division by p.
+            outcome = _outcomes(part.states, readout(observe, problem.moves.model.species))
+            self._check_finite(part, outcome)
             # The faintest outcomes stand for the error of not dividing by their true p.
-            faint = ((p < problem.noise) & (p > 0)).any(0).nonzero()[:, 0]
-            tail = z[:, faint]
-            tail = (tail * (p[:, faint, None] < problem.noise)).mT @ tail / problem.noise
+            clear, faint = gram(part.z, outcome, problem.noise).unbind(1)
             rows = np.searchsorted(self.task.samples, part.sample)
-            self.matrices[rows, part.mark] = torch.stack([information, part.loss + tail], 1)
+            self.matrices[rows, part.mark] = torch.stack([clear + faint, part.loss, faint], 1)
 
-    def _check_finite(self, part: Snapshots, z: Tensor) -> None:
+    def _check_finite(self, part: Snapshots, outcome: Ints) -> None:
         """A parameter at 0 can make an impossible outcome possible: then s ≠ 0 where p = 0."""
         batch, free = self.task.problem.batch, self.task.problem.free
         at_zero = batch.columns(free)[part.sample] == 0
         if at_zero.any():
+            z = _added(part.z, outcome)
             opened = ((z[..., 1 : 1 + len(free)] != 0) & (z[..., :1] == 0)).any(1)
             opened |= part.loss.diagonal(dim1=1, dim2=2)[:, 1 : 1 + len(free)] > 1e-3
             for row, column in (opened & at_zero).nonzero().tolist():
@@ -87,22 +86,23 @@ class OutcomeReader(Reader):
         terms = self.matrices[:, np.concatenate(self.terms)] * cells[:, None, None, None]
         sums.index_add_(1, torch.from_numpy(owner).to(sums.device), terms)
         free = slice(1, 1 + len(problem.free))
-        information, at_risk = sums[..., free, free].unbind(2)
-        information = (information + information.mT) / 2
+        matrices = sums[..., free, free].movedim(2, 0)
+        information = (matrices[0] + matrices[0].mT) / 2
         self.result[samples[:, None], self.task.experiments] = information
 
-        lost = sums[:, :, 1, 0, 0] / sums[:, :, 0, 0, 0].clamp_min(1e-300)
+        astray = (sums[:, :, 1:, 0, 0] / sums[:, :, :1, 0, 0].clamp_min(1e-300)).movedim(2, 0)
         units = problem.batch.units(problem.free)[samples, None]
-        error = _relative_error(information, at_risk, lost, units)
+        error = _relative_error(information, matrices[1:], astray, units)
         return (error / (100 * problem.method.tolerance)).cpu().numpy()
 
 
-def _observed(states: Counts, z: Tensor, matrix: Counts) -> Tensor:
-    """Add up the states that look alike. This must come before the division by p."""
-    outcomes, outcome = distinct(states @ matrix.T)
-    if len(outcomes) == len(states):
-        return z
-    sums = z.new_zeros(len(z), len(outcomes), z.shape[2])
+def _outcomes(states: Counts, matrix: Counts) -> Ints:
+    """The number of what is seen in each state."""
+    return distinct(states @ matrix.T)[1]
+
+
+def _added(z: Tensor, outcome: Ints) -> Tensor:
+    sums = z.new_zeros(len(z), outcome.max() + 1, z.shape[2])
     return sums.index_add_(1, torch.from_numpy(outcome).to(z.device), z)
 
 
@@ -118,7 +118,7 @@ def loss_of_information(
     slope, matrix = slope[samples, number], readout(experiment.observe, problem.moves.model.species)
 
     def loss(time: int, z: Tensor) -> Tensor:
-        z = _observed(states, z, matrix)
+        z = _added(z, _outcomes(states, matrix))
         p, s = z[..., :1], z[..., 1 : 1 + len(problem.free)]
         # 1 / p, but fading smoothly where p is only noise.
         weighted = s * (p / (p**2 + (10 * problem.noise) ** 2))

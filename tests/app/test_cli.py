@@ -8,6 +8,7 @@ import pytest
 
 import fsptorch as ft
 from fsptorch.app import cli, report
+from fsptorch.app.signals import read_signal
 from fsptorch.app.study import Study
 from tests.catalogue import birth_death
 
@@ -206,3 +207,34 @@ def test_a_parameter_that_only_two_doses_together_can_tell(run, tmp_path):
     assert result(tmp_path)["best"]["indices"] == [1, 2]
     assert "None is enough by itself" in printed
     assert "spare: uncertain in the prior but not free" in printed
+
+
+@pytest.mark.parametrize(
+    ("text", "signal"),
+    [
+        (
+            '{ pulses = { start = 0, width = "off / 20", period = 0.5, count = 3 } }',
+            ft.Pulses(0, 0.05, 0.5, 3),
+        ),
+        ('{ ramp = [[0, 0], ["off", 2]] }', ft.Ramp({0: 0, 1: 2})),
+        ('{ decaying = [[0, 3]], half_life = "off" }', ft.Decaying({0: 3}, 1)),
+    ],
+)
+def test_signals_are_read_and_written_alike(text, signal, run, tmp_path):
+    study = STUDY.replace('[["off", 0]]', text).replace("[1, 9]", "[1]")
+    assert not run(study, "--samples", "2")[0]
+    assert Study.read(tmp_path / "study.toml").designs[0].inputs["u"] == signal
+    saved = result(tmp_path)["best"]["experiments"][0]["inputs"]["u"]
+    assert read_signal(saved, "u", lambda number: lambda _: number, tmp_path)({}) == signal
+
+
+def test_a_measured_input_drives_an_ode_from_a_stationary_start(tmp_path):
+    (tmp_path / "u.csv").write_text("Dose curve\n\nTime;U\n0;1\n1,5;2,5\n", "utf-8")
+    more = 'inputs = { u = 1 }\nodes = { Y = "u - Y" }\ninitial = { stationary = {} }'
+    text = STUDY.replace("inputs = { u = 1 }", more).replace("k * u", "k * Y")
+    text = text.replace('[["off", 0]]', '{ ramp = "u.csv" }').replace(", off = [1, 9]", "")
+    (tmp_path / "study.toml").write_text(text, "utf-8")
+    study = Study.read(tmp_path / "study.toml")
+    t = np.array([0.5, 1])  # With u = 1 + t, Y = t + exp(-t).
+    exact = 10 * (t - 1 + (t + 2) * np.exp(-t))
+    np.testing.assert_allclose(ft.solve(study.model, study.designs[0]).mean("RNA"), exact, 1e-5)

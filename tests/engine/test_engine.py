@@ -7,6 +7,7 @@ from scipy.stats import poisson
 
 import fsptorch as ft
 from fsptorch.engine import kernels
+from fsptorch.engine.kernels.gram import by_definition, gram
 from fsptorch.engine.kernels.recurrence import Recurrence
 from fsptorch.engine.march import March
 from fsptorch.engine.operator import Operator, padded
@@ -87,6 +88,16 @@ def test_kernel_follows_the_recurrence(name, columns):
             assert float(job.sizes[m, k]) == pytest.approx(np.abs(current).sum(), rel=1e-11)
         np.testing.assert_allclose(job.sums[owned].mT.flatten(1).cpu(), sums, rtol=1e-9, atol=1e-12)
         np.testing.assert_allclose(job.terms[m, 0].T.ravel().cpu(), current, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("columns", [1, 4, 16])
+def test_the_fused_gram_matrix_follows_its_definition(columns):
+    random = np.random.default_rng(3)
+    z = torch.from_numpy(random.normal(size=(3, 50, columns)))[:, 5:45]
+    group = random.permutation(40) // 3
+    found = gram(z, group, 0.7)
+    assert found.all()
+    torch.testing.assert_close(found, by_definition(z, group, 0.7))
 
 
 @pytest.mark.parametrize("rho", [1e-6, 3.0, 400.0])

@@ -7,11 +7,13 @@ import numpy as np
 from torch import Tensor
 
 from fsptorch.engine.kernels.lanes import add_rest, fma, load, load_first, splat, store
-from fsptorch.engine.kernels.resolvent import Resolvent
+from fsptorch.engine.kernels.resolvent import ROUND, Resolvent, Series
 from fsptorch.engine.operator import Floats, Ints, Operator
-from fsptorch.engine.threads import share
+from fsptorch.engine.threads import checkpoint, share
 
 _EIGHT = (0,) * 8
+_TILE = 24  # Rows whose terms of one round stay in the fastest cache.
+_WORK_PER_CALL = 30_000_000  # Compiled code cannot be interrupted, so it returns this often.
 
 
 class Body(Resolvent):
@@ -35,14 +37,28 @@ class Body(Resolvent):
         """Measured in nanoseconds per row."""
         vectors = max(operator.table.shape[2] / 8, 1)
         product = operator.source.shape[1] * (0.5 if operator.table.shape[2] < 4 else vectors)
-        factorise, solve = 45 + 4 * band + 0.1 * band**2, (24 + 0.8 * band) * vectors
-        solve += 50_000 / (operator.size * members)  # Python's part in each term.
+        factorise, solve = 45 + 4 * band + 0.1 * band**2, (18 + 0.8 * band) * vectors
+        solve += 5000 / (operator.size * members)  # Python's part in each term.
         return factorise / product, solve / product, 8 * operator.size * (2 * band + 1)
 
     def solve(self, factor: Ints, z: Tensor, out: Tensor) -> None:
         """Forward, then back."""
-        arguments = *self._arrays, factor, z.numpy(), out.numpy(), (0,) * z.shape[2]
+        arguments = self._arrays, factor, z.numpy(), out.numpy(), (0,) * z.shape[2]
         share(lambda part: _solve(*arguments, part), np.full(len(z), self._costs[1]))
+
+    def extend(self, job: Series, first: Ints, last: Ints) -> None:
+        """Member by member, so that the terms stay in cache."""
+        arrays = job.factor, job.begin, job.weights, job.terms.numpy(), job.order, job.sums.numpy()
+        like = (0,) * job.terms.shape[3]
+
+        def advance(members: Ints) -> None:
+            stride = ROUND * max(1, int(_WORK_PER_CALL / (ROUND * self._costs[1] * len(members))))
+            for done in range(0, (last - first)[members].max(), stride):
+                checkpoint()
+                ends = np.minimum(last, first + done + stride)
+                _extend(self._arrays, *arrays, first + done, ends, like, members)
+
+        share(advance, (last - first) * self._costs[1])
 
 
 @numba.njit(nogil=True, cache=True, error_model="numpy")
@@ -92,46 +108,92 @@ def _factorise(
 
 
 @numba.njit(inline="always")
-def _dot(stream: Floats, at: int, y: Floats, row: int, count: int, step: int, like: Any) -> Any:
-    """Σ_k stream[at + k] y[row + k · step]. Four sums take turns, so that none waits."""
-    a = b = c = d = splat(0.0, like)
+def _dot(
+    total: Any, stream: Floats, at: int, y: Floats, row: int, count: int, step: int, like: Any
+) -> Any:
+    """Add Σ_k stream[at + k] y[row + k · step]. Four sums take turns, so that none waits."""
+    if count > 3:
+        a = b = c = splat(0.0, like)
+        for k in range(count):
+            entry = splat(stream[np.uint64(at + k)], like)
+            a, b, c, total = b, c, total, fma(entry, load(y, row + k * step, like), a)
+        one = splat(1.0, like)
+        return fma(one, total, fma(one, c, fma(one, b, a)))
     for k in range(count):
-        entry = splat(stream[np.uint64(at + k)], like)
-        a, b, c, d = b, c, d, fma(entry, load(y, row + k * step, like), a)
-    one = splat(1.0, like)
-    return fma(one, d, fma(one, c, fma(one, b, a)))
+        total = fma(splat(stream[np.uint64(at + k)], like), load(y, row + k * step, like), total)
+    return total
 
 
 @numba.njit(nogil=True, cache=True)
-def _solve(
-    source: Any,
-    slot: Any,
-    tables: Floats,
-    matrix: Ints,
-    gamma: Floats,
+def _apply(arrays: Any, f: int, u: Floats, y: Floats, like: Any) -> None:
+    """Each row waits for the one before it, which is therefore kept in a register."""
+    source, slot, tables, matrix, gamma, first, last, factors = arrays
+    stream, table, scale, at = factors[f], tables[matrix[f]], splat(gamma[f], like), 0
+    latest = zero = splat(0.0, like)
+    for i in range(len(source)):
+        coupling, count = zero, i - first[i]
+        for e in range(source.shape[1] if len(like) > 1 else 0):
+            p = splat(load_first(u, source[i, e], like), like)
+            coupling = fma(load(table, slot[i, e], like), p, coupling)
+        value = add_rest(load(u, i, like), fma(scale, coupling, zero))
+        value = _dot(value, stream, at, y, first[i], count - 1, 1, like)
+        at += count + 1
+        inverse = stream[np.uint64(at - 1)]
+        nearest = splat(inverse * stream[np.uint64(at - 2)] if count else 0.0, like)
+        latest = fma(nearest, latest, fma(splat(inverse, like), value, zero))
+        store(y, i, latest)
+    for i in range(len(source) - 1, -1, -1):
+        count = last[i] - i
+        value = _dot(load(y, i, like), stream, at, y, last[i], count - 1, -1, like)
+        at += count
+        latest = fma(splat(stream[np.uint64(at - 1)] if count else 0.0, like), latest, value)
+        store(y, i, latest)
+
+
+@numba.njit(nogil=True, cache=True)
+def _solve(arrays: Any, factor: Ints, z: Floats, out: Floats, like: Any, members: Ints) -> None:
+    for m in members:
+        _apply(arrays, factor[m], z[m], out[m], like)
+
+
+@numba.njit(nogil=True, cache=True)
+def _extend(
+    arrays: Any,
+    factor: Ints,
+    begin: Ints,
+    weights: Floats,
+    terms: Floats,
+    order: Ints,
+    sums: Floats,
     first: Ints,
     last: Ints,
-    factors: Floats,
-    factor: Ints,
-    z: Floats,
-    out: Floats,
     like: Any,
     members: Ints,
 ) -> None:
-    zero, one = splat(0.0, like), splat(1.0, like)
+    rows, zero = len(order), splat(0.0, like)
+    ring, lanes = np.empty((ROUND, rows, len(like))), np.empty((ROUND, len(like)))
     for m in members:
-        f, u, y, at = factor[m], z[m], out[m], 0
-        stream, table, scale = factors[f], tables[matrix[f]], splat(gamma[f], like)
-        for i in range(len(source)):
-            coupling = zero
-            for e in range(source.shape[1] if len(like) > 1 else 0):
-                p = splat(load_first(u, source[i, e], like), like)
-                coupling = fma(load(table, slot[i, e], like), p, coupling)
-            value = add_rest(load(u, i, like), fma(scale, coupling, zero))
-            value = fma(one, _dot(stream, at, y, first[i], i - first[i], 1, like), value)
-            at += i - first[i] + 1
-            store(y, i, fma(splat(stream[np.uint64(at - 1)], like), value, zero))
-        for i in range(len(source) - 1, -1, -1):
-            value = _dot(stream, at, y, last[i], last[i] - i, -1, like)
-            at += last[i] - i
-            store(y, i, fma(one, value, load(y, i, like)))
+        for i in range(rows if first[m] < last[m] else 0):
+            store(ring, (ROUND - 2) * rows * (first[m] > 0) + i, load(terms[m], i, like))
+            store(ring, (ROUND - 1) * rows + i, load(terms[m], rows + i, like))
+        for done in range(first[m], last[m], ROUND):
+            for k in range(max(done, 1), done + ROUND):
+                new, current, before = ring[k % ROUND], ring[(k - 1) % ROUND], ring[(k - 2) % ROUND]
+                _apply(arrays, factor[m], current, new, like)
+                gain = 2.0 if k > 1 else 1.0
+                a, b, c = splat(2 * gain, like), splat(-gain, like), splat(1 - gain, like)
+                for i in range(rows):
+                    rest = fma(b, load(current, i, like), fma(c, load(before, i, like), zero))
+                    store(new, i, fma(a, load(new, i, like), rest))
+            for top in range(0, rows, _TILE):
+                for q in range(begin[m], begin[m + 1]):
+                    for k in range(ROUND):
+                        store(lanes, k, splat(weights[q, done + k, 1], like))
+                        lanes[k, 0] = weights[q, done + k, 0]
+                    for i in range(top, min(top + _TILE, rows)):
+                        value = load(sums, q * rows + order[i], like) if done else zero
+                        for k in range(ROUND):
+                            value = fma(load(lanes, k, like), load(ring, k * rows + i, like), value)
+                        store(sums, q * rows + order[i], value)
+        for i in range(2 * rows if first[m] < last[m] else 0):
+            store(terms[m], i, load(ring, (ROUND - 2) * rows + i, like))
