@@ -16,23 +16,32 @@ from .fsp.export import Generator as Generator
 from .fsp.export import generator as generator
 from .fsp.method import FSP as FSP
 from .fsp.solution import Solution as Solution
-from .fsp.solve import solve as solve
-from .fsp.solve import stationary as stationary
+from .information.comparison import Comparison as Comparison
+from .information.comparison import compare as compare
 from .information.criteria import A as A
 from .information.criteria import D as D
 from .information.criteria import Ds as Ds
 from .information.criteria import E as E
 from .information.fisher import fisher as fisher
+from .model.extrinsic import CIR as CIR
+from .model.extrinsic import Static as Static
 from .model.network import Model as Model
 from .model.prior import Prior as Prior
 from .model.prior import lognormal as lognormal
+from .model.reporter import dual_reporter as dual_reporter
 from .model.start import StateTable as StateTable
 from .model.start import Stationary as Stationary
+from .moments.method import LNA as LNA
+from .moments.method import Gaussian as Gaussian
+from .moments.method import SampleMoments as SampleMoments
+from .moments.solution import MomentSolution as MomentSolution
 from .protocol.experiment import Experiment as Experiment
 from .protocol.signals import Curve as Curve
 from .protocol.signals import Decaying as Decaying
 from .protocol.signals import Pulses as Pulses
 from .protocol.signals import Ramp as Ramp
 from .protocol.signals import Steps as Steps
+from .solving import solve as solve
+from .solving import stationary as stationary
 
 __version__: str

@@ -13,6 +13,10 @@ class InputError(Error):
     """An argument, expression or file is not what was expected."""
 
 
+class UnsuitedError(InputError):
+    """The method cannot take this model, though another one can."""
+
+
 class ModelError(Error):
     """The model is not a valid chemical master equation at a state that it reaches."""
 

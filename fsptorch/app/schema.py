@@ -10,6 +10,7 @@ from fsptorch.errors import InputError, unknown
 from fsptorch.protocol.tables import read_text
 
 _Tables = BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)
+_Named = BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)
 _Texts = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
@@ -27,6 +28,21 @@ class Section(BaseModel):
         return table
 
 
+class ExtrinsicSection(Section):
+    """The arguments of `CIR` if it has a reversion, and else of `Static`."""
+
+    mean: Any
+    variance: Any
+    reversion: Any = None
+    law: str | None = None
+
+
+class DualSection(Section):
+    """The arguments of `dual_reporter`."""
+
+    shared: _Texts = []
+
+
 class ModelSection(Section):
     """[model]: the arguments of `Model`. `initial` may name a file."""
 
@@ -35,6 +51,8 @@ class ModelSection(Section):
     inputs: dict[str, float] = {}
     definitions: dict[str, Any] = {}
     odes: dict[str, Any] = {}
+    extrinsic: dict[str, ExtrinsicSection] = {}
+    dual_reporter: DualSection | None = None
     initial: Any = None
     time_unit: str | None = None
 
@@ -64,12 +82,16 @@ class DesignSection(Section):
 
 
 class MethodSection(Section):
-    """[method]: the arguments of `FSP`."""
+    """[method]: which one, and its arguments."""
 
+    name: Literal["FSP", "SampleMoments", "Gaussian", "LNA"] = "FSP"
     tolerance: float | None = None
-    integrator: Literal[
-        "Automatic", "Chebyshev", "ShiftInvert", "Uniformization", "Torchdiffeq"
-    ] = "Automatic"
+    closure: str | None = None
+    order: int | None = None
+    means_only: bool | None = None
+    integrator: (
+        Literal["Automatic", "Chebyshev", "ShiftInvert", "Uniformization", "Torchdiffeq"] | None
+    ) = None
     max_states: float | None = None
     max_work: float | None = None
     memory: float | None = None
@@ -95,7 +117,7 @@ class StudyFile(Section):
     experiment: Annotated[list[ExperimentSection], _Tables]
     earlier: Annotated[list[ExperimentSection], _Tables] = []
     design: DesignSection = DesignSection()
-    method: MethodSection = MethodSection()
+    method: Annotated[MethodSection, _Named] = MethodSection()
 
 
 def read_toml(path: Path) -> dict[str, Any]:

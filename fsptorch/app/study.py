@@ -1,6 +1,6 @@
 """A study file, turned into the objects that the Python interface takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from fsptorch.app.schema import (
 from fsptorch.design.rank import rank
 from fsptorch.design.ranking import MAX_EXPERIMENTS, Ranking
 from fsptorch.design.space import Space
+from fsptorch.dynamics.setup import Method
 from fsptorch.engine.automatic import Automatic
 from fsptorch.engine.rational import ShiftInvert
 from fsptorch.engine.runge_kutta import Torchdiffeq
@@ -26,10 +27,13 @@ from fsptorch.engine.series import Chebyshev, Uniformization
 from fsptorch.errors import InputError, located
 from fsptorch.fsp.method import FSP
 from fsptorch.information.criteria import A, Criterion, D, Ds, E
+from fsptorch.model.extrinsic import CIR, Static
 from fsptorch.model.network import Model
 from fsptorch.model.prior import Prior
+from fsptorch.model.reporter import dual_reporter
 from fsptorch.model.start import Stationary
 from fsptorch.model.values import as_whole
+from fsptorch.moments.method import LNA, Gaussian, SampleMoments
 from fsptorch.protocol.experiment import Experiment
 
 
@@ -48,7 +52,7 @@ class Study:
     designs: Space
     earlier: list[Experiment]
     criterion: Criterion
-    method: FSP
+    method: Method
 
     @classmethod
     def read(cls, path: Path, seed: int | None = None, samples: int | None = None) -> "Study":
@@ -88,17 +92,32 @@ class Study:
 
 
 def _model(section: ModelSection, folder: Path) -> Model:
+    arguments = section.model_dump(exclude={"initial", "dual_reporter"})
+    for name, law in section.extrinsic.items():
+        with located(f"extrinsic.{name}"):
+            kind = Static if law.reversion is None else CIR
+            arguments["extrinsic"][name] = _built(kind, law.model_dump(exclude_none=True))
     start = section.initial
-    resting = isinstance(start, dict) and isinstance(start.get("stationary"), dict | str)
-    if resting and len(start) > 1:
-        raise InputError("initial: put the counts inside, as in { stationary = { G_off = 1 } }.")
+    resting = start == "stationary" or (isinstance(start, dict) and "stationary" in start)
+    if resting and not (len(start) == 1 and isinstance(start["stationary"], dict | str)):
+        raise InputError(
+            "initial: write { stationary = {} }, with any counts inside, "
+            "as in { stationary = { G_off = 1 } }."
+        )
     start = start["stationary"] if resting else start
     if isinstance(start, str):
-        species = Model(**section.model_dump(exclude={"initial"})).species
+        species = Model(**arguments).species
         with located(f"initial, {start}"):
             start = read_start(folder / start, species)
-    initial = Stationary(start) if resting else start
-    return Model(**section.model_dump(exclude={"initial"}), initial=initial)
+    model = Model(**arguments, initial=Stationary(start) if resting else start)
+    return dual_reporter(model, section.dual_reporter.shared) if section.dual_reporter else model
+
+
+def _built(kind: Any, settings: dict[str, Any]) -> Any:
+    """Refuse a setting that would be ignored."""
+    for key in sorted(settings.keys() - {field.name for field in fields(kind)}):
+        raise InputError(f"{kind.__name__} takes no `{key}`. Remove it.")
+    return kind(**settings)
 
 
 def _criterion(section: DesignSection) -> Criterion:
@@ -112,8 +131,11 @@ def _criterion(section: DesignSection) -> Criterion:
     return criteria[section.criterion](average=section.average)
 
 
-def _method(section: MethodSection) -> FSP:
-    choices = Automatic(), Chebyshev(), ShiftInvert(), Uniformization(), Torchdiffeq()
-    integrators = {type(each).__name__: each for each in choices}
+def _method(section: MethodSection) -> Method:
+    methods = FSP, SampleMoments, Gaussian, LNA
+    integrators = Automatic, Chebyshev, ShiftInvert, Uniformization, Torchdiffeq
+    named = {kind.__name__: kind for kind in (*methods, *integrators)}
     settings = section.model_dump(exclude_none=True)
-    return FSP(integrator=integrators[settings.pop("integrator")], **settings)
+    if section.integrator:
+        settings["integrator"] = named[section.integrator]()
+    return _built(named[settings.pop("name")], settings)

@@ -13,10 +13,10 @@ from fsptorch.design.choice import Knowledge
 from fsptorch.design.objective import Objective
 from fsptorch.design.ranking import Ranking, as_criterion
 from fsptorch.design.space import as_space
+from fsptorch.dynamics.crew import Crew, Listeners, Ranks
+from fsptorch.dynamics.setup import Method, Setup
 from fsptorch.engine.devices import Device, as_device
 from fsptorch.errors import InputError, LimitError, located, unknown
-from fsptorch.fsp.crew import Crew, Ranks
-from fsptorch.fsp.method import FSP, as_method
 from fsptorch.information.criteria import Criterion, D
 from fsptorch.information.fisher import as_free, check_positive, unit_free_information
 from fsptorch.model.batch import Batch
@@ -24,6 +24,7 @@ from fsptorch.model.network import Model
 from fsptorch.model.prior import Prior, as_prior
 from fsptorch.model.values import as_tensor
 from fsptorch.protocol.experiment import Experiment, as_experiments
+from fsptorch.solving import as_method
 
 _MOST_FAILED = 0.1  # With more of the prior left out, the average would be of another prior.
 
@@ -42,7 +43,7 @@ def rank(
     add_prior: bool = False,
     samples: int | None = None,
     seed: int = 0,
-    method: FSP | None = None,
+    method: Method | None = None,
     device: Device = None,
     group: Any = None,
     progress: bool = False,
@@ -60,7 +61,7 @@ def rank(
         add_prior: Whether the criterion counts the prior's own information too.
         samples: How many to draw from the prior; see `Prior.sample`.
         seed: Of those samples.
-        method: The solver's settings, by default `FSP()`.
+        method: As for `fisher`.
         device: Where to work; by default where the tensors in `prior` are.
         group: A torch.distributed process group to share the samples. All of its processes make
             the same call, and get the whole ranking.
@@ -84,7 +85,7 @@ def rank(
     believed = _prior_information(prior, names, log, scale)
 
     crew = Crew() if group is None else Ranks(group)
-    solve = partial(unit_free_information, model, experiments + done, batch, names, method)
+    solve = partial(unit_free_information, Setup(model, batch, names, method), experiments + done)
     information, failed = _share(solve, len(batch), crew, progress)
     known = information[:, len(space) :].sum(1) + matrix.to(scale) * (1 if log else scale)
     kept = np.delete(np.arange(len(batch)), list(failed)) if failed else slice(None)
@@ -116,14 +117,12 @@ def _share(
     hidden = None if progress and crew.leads else True  # With None, tqdm looks for a terminal.
     with tqdm(total=samples, unit="sample", disable=hidden, leave=False) as bar, crew.together():
         information = solve(
-            progress=lambda done: bar.update(max(done - bar.n, 0)), failed=leave_out, crew=crew
+            Listeners(lambda done: bar.update(max(done - bar.n, 0)), leave_out, crew)
         )
         reports = crew.gather(failed)
     for report in reports:
         for sample, reason in list(report.items()):
             leave_out(sample, reason)
-    information[0] *= crew.leads  # Every process solved it.
-    crew.add_up(information)
     return information, dict(sorted(failed.items()))
 
 

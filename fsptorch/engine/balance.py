@@ -32,8 +32,7 @@ def occupation(operator: Operator, start: Tensor) -> Tensor:
     """
     envelope, banded = operator.envelope, operator.banded
     pattern = [tensor.cpu().numpy() for tensor in (banded.source, banded.slot, banded.table)]
-    result = np.zeros((len(banded.table), operator.size, banded.table.shape[2]))
-    result[..., 0] = start.cpu().numpy()[envelope.order]
+    result = start.cpu().numpy().take(envelope.order, 1)
     restart = _RESTART * np.maximum(-operator.spectrum[0], 1e-30)
     arguments = *pattern, envelope.first, envelope.last, restart, result, (0,) * result.shape[2]
     share(lambda part: _eliminate(*arguments, part), np.full(len(result), costs(operator)[0] + 1))

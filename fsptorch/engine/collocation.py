@@ -80,10 +80,12 @@ class Radau(UsesKernel, Stepper):
         values = torch.cat([start, stages.view(*z.shape[:2], _STAGES, -1)], 2)
 
         # The top coefficient shows the polynomial's error. The step's end has about its square.
-        error = z.new_tensor(_FIT[-1]) @ values
-        accurate, reach = judge(request, error, 0.1 * request.tolerance**0.5, _STAGES)
+        error = (z.new_tensor(_FIT[-1]) @ values).index_select(1, place)
+        found = _outputs(request, values).index_select(1, place)
+        allowed = 0.1 * request.tolerance**0.5
+        accurate, reach = judge(request, error, found[request.last], allowed, _STAGES)
         products = np.full(len(z), int(self._cost(request.operator, len(z))[0]))
-        return Outcome(_outputs(request, values).index_select(1, place), accurate, reach, products)
+        return Outcome(found, accurate, reach, products)
 
 
 def _outputs(request: Request, values: Tensor) -> Tensor:

@@ -168,9 +168,16 @@ class Stepper(Integrator):
         """Attempt the step."""
 
 
-def judge(request: Request, error: Tensor, allowed: float, order: int) -> tuple[Mask, Floats]:
-    """Whether each member's error, (member, row, column), is allowed, and its next step length."""
-    relative = error.abs().sum((1, 2)) / request.z.abs().sum((1, 2)).clamp_min(1e-300)
+def judge(
+    request: Request, error: Tensor, new: Tensor, allowed: float, order: int
+) -> tuple[Mask, Floats]:
+    """Whether each member's error in the new z is allowed, and its next step length."""
+    error, size = error.abs().sum(2), request.z.abs().sum(2)
+    if (floor := request.operator.floor) is None:
+        relative = error.sum(1) / size.sum(1).clamp_min(1e-300)
+    else:
+        size = size + new.abs().sum(2)
+        relative = (error / (size + floor * size.amax(1, keepdim=True).clamp(1e-280, 1))).amax(1)
     excess = np.nan_to_num(relative.cpu().numpy() / max(allowed, 1e-13), nan=1e30)
     span = request.offsets[request.last]
     reach = span * np.clip(0.85 * excess.clip(min=1e-30) ** (-1 / order), 0.1, 5)

@@ -1,6 +1,7 @@
 """Take a batch of linear systems through their output times, each member on its own clock."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -182,13 +183,21 @@ class March:
         self.next_stop[members] = np.where(stop >= 0, stop + 1, self.next_stop[members])
         return np.flatnonzero(good[attempt.owner] & (attempt.stop >= 0))
 
-    def finish(self, operator: Operator, matrix: Ints, ends: list[Floats] | None = None) -> Tensor:
+    def finish(
+        self,
+        operator: Operator,
+        matrix: Ints,
+        ends: list[Floats] | None = None,
+        before: Callable[[], None] = lambda: None,
+    ) -> Tensor:
         """Go through all the times, and give z at each, (member, stop, row, column).
 
         To `ends` are added, for each step, every member's clock and `calm` after it.
+        `before` is called ahead of each step, and may change `z`.
         """
         result = self.z.new_empty(len(self.z), self.times.shape[1] - LOOKAHEAD, *self.z.shape[1:])
         while len(self.live):
+            before()
             attempt = self.attempt(operator, matrix)
             outputs = self.accept(attempt, attempt.accurate)
             member = attempt.members[attempt.owner[outputs]]
@@ -196,6 +205,12 @@ class March:
             if ends is not None:
                 ends.append(np.stack([self.clock, self.calm]))
         return result
+
+
+def filled(rows: Sequence[Floats]) -> Floats:
+    """Rows of times as one array, the shorter ones repeating their last."""
+    most = max(map(len, rows))
+    return np.stack([np.pad(row, (0, most - len(row)), "edge") for row in rows])
 
 
 def _widths_moved(old: Tensor, new: Tensor) -> Floats:

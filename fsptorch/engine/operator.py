@@ -35,15 +35,18 @@ class Operator:
         source: (row, entry), int32.
         slot: (row, entry), int32.
         table: (matrix, slot, column), float64.
-        exit_rate: (matrix,), the largest |A_ii|. Only a Markov generator may state it.
+        bounds: (2, matrix), on the real parts of the eigenvalues, if better ones are known than
+            Gershgorin's for the rows.
         cache: What is known of the pattern, shared by the operators that have it.
+        floor: If given, each row's error is judged by its own size plus this, and not by ‖z‖₁.
     """
 
     source: Tensor
     slot: Tensor
     table: Tensor
-    exit_rate: Floats | None = None
+    bounds: Floats | None = None
     cache: dict[str, Any] = field(default_factory=dict, repr=False)
+    floor: float | None = None
 
     @classmethod
     def from_entries(
@@ -72,23 +75,31 @@ class Operator:
         row, place = self.slot.nonzero(as_tuple=True)
         return row, self.source[row, place].long(), self.slot[row, place].long()
 
-    def with_table(self, table: Tensor, exit_rate: Floats | None = None) -> "Operator":
+    def dense(self) -> Tensor:
+        """(matrix, row, row, column)."""
+        row = torch.arange(self.size, device=self.source.device)[:, None]
+        flat = self.table.new_zeros(len(self.table), self.size**2, self.table.shape[2])
+        flat = flat.index_add(
+            1, (row * self.size + self.source).flatten(), self.table[:, self.slot.flatten()]
+        )
+        return flat.unflatten(1, (self.size, self.size))
+
+    def with_table(self, table: Tensor, bounds: Floats | None = None) -> "Operator":
         """Other matrices on the same pattern."""
-        return replace(self, table=table, exit_rate=exit_rate)
+        return replace(self, table=table, bounds=bounds)
 
     def transpose(self) -> "Operator":
         """Aᵀ with the derivatives (∂A/∂θ)ᵀ. It has the same spectrum."""
         if "transpose" not in self.cache:
             row, column, slot = self.entries()
-            self.cache["transpose"] = Operator.from_entries(
-                self.size, column, row, slot, self.table[:0]
-            )
-        return self.cache["transpose"].with_table(self.table, self.exit_rate)
+            pattern = Operator.from_entries(self.size, column, row, slot, self.table[:0])
+            self.cache["transpose"] = replace(pattern, floor=self.floor)
+        return self.cache["transpose"].with_table(self.table, self.bounds)
 
     def take(self, matrices: Ints) -> "Operator":
         """The operator whose matrix b is this one's matrix `matrices[b]`."""
-        rate = None if self.exit_rate is None else self.exit_rate[matrices]
-        return self.with_table(self.table[matrices], rate)
+        bounds = None if self.bounds is None else self.bounds[:, matrices]
+        return self.with_table(self.table[matrices], bounds)
 
     def __matmul__(self, z: Tensor) -> Tensor:
         """Apply matrix b to z[b]; z is (matrix, row, column)."""
@@ -102,8 +113,8 @@ class Operator:
     @cached_property
     def spectrum(self) -> tuple[Floats, Floats]:
         """Gershgorin's bounds on the real parts of each matrix's eigenvalues."""
-        if self.exit_rate is not None:
-            return -2 * self.exit_rate, np.zeros_like(self.exit_rate)
+        if self.bounds is not None:
+            return self.bounds[0], self.bounds[1]
         values = self.table[..., 0][:, self.slot]
         diagonal = self.source == torch.arange(self.size, device=values.device)[:, None]
         centre, radius = (values * diagonal).sum(-1), (values * ~diagonal).abs().sum(-1)
@@ -133,4 +144,4 @@ class Operator:
                 None,
                 cache,
             )
-        return self.cache["banded"].with_table(self.table, self.exit_rate)
+        return self.cache["banded"].with_table(self.table, self.bounds)

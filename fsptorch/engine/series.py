@@ -7,7 +7,7 @@ step is limited to the ρ (the `reach`) at which rounding in the largest terms s
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -66,6 +66,8 @@ class _Series(UsesKernel, Stepper):
 
     def step(self, request: Request) -> Outcome:
         """Attempt the step."""
+        if request.operator.floor is not None:  # The least of the rows must be right too.
+            request = replace(request, tolerance=request.tolerance**2)
         reach = np.where(request.reach > 0, request.reach, _FIRST_REACH)
         chebyshev = self._uses_chebyshev(reach, request.tolerance)
         job, rho, weights = _recurrence(request, chebyshev)
@@ -113,7 +115,8 @@ def _recurrence(request: Request, chebyshev: Mask) -> tuple[Recurrence, Floats, 
     weights = series_weights(rho, chebyshev[owner], count)
     # Kernels skip zero weights. These are below the rounding of the member's longest sum, however
     # large the terms grow; no fixed threshold would be safe.
-    weights[weights < np.maximum(ROUNDING * weights[request.last[owner]], 1e-200)] = 0
+    share = min(ROUNDING, request.tolerance)
+    weights[weights < np.maximum(share * weights[request.last[owner]], 1e-200)] = 0
     weights *= np.exp(hi[owner] * request.offsets)[:, None]
     gain = 1.0 + chebyshev
     abc = np.stack([gain / radius, gain * (1 - hi / radius), 1 - gain], 1)

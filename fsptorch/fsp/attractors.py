@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fsptorch.dynamics.jets import Conditions
 from fsptorch.engine.operator import Floats
 from fsptorch.errors import ModelError
-from fsptorch.fsp.jets import Conditions
 from fsptorch.fsp.moves import Moves
 from fsptorch.fsp.rates import move_rates
 

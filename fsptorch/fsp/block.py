@@ -6,14 +6,13 @@ from functools import partial
 import numpy as np
 import torch
 
+from fsptorch.dynamics.drive import Drive
+from fsptorch.dynamics.jets import Conditions
+from fsptorch.dynamics.jumps import Jumps
 from fsptorch.engine.march import Attempt, March, Stalled
 from fsptorch.engine.operator import Floats, Ints, Mask, Operator
-from fsptorch.errors import LimitError
 from fsptorch.fsp import limits
-from fsptorch.fsp.drive import Drive
 from fsptorch.fsp.growth import predict
-from fsptorch.fsp.jets import Conditions
-from fsptorch.fsp.jumps import Jumps
 from fsptorch.fsp.lattice import Counts, distinct, locate
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.rates import Fault, build_operator, move_rates
@@ -59,7 +58,7 @@ class Block:
         # Each with the members that it concerns, and their matrices.
         self.faults: list[tuple[Fault, Ints, Ints]] = []
         if self.drive:
-            self._jumps = Jumps(self.drive)
+            self._jumps = Jumps(self.drive, lambda c, z: build_operator(self.space, c)[0] @ z)
             varying = self.drive.varying(self._build, self.drive.spans[:, 0], np.zeros(len(matrix)))
         integrator, room = problem.method.integrator, problem.budget.room
         self.march = March(start.z, times, integrator, problem.step_tolerance, room, varying)
@@ -97,7 +96,7 @@ class Block:
 
     def _attempt(self) -> Attempt:
         if self.drive:
-            self._jumps.apply(self.march, self.space)
+            self._jumps.apply(self.march.z, self.march.clock)
             self.faults = []
         try:
             return self.march.attempt(self.operator, self.matrix)
@@ -106,11 +105,7 @@ class Block:
             when = f"{clock:.6g} after a switch"
             if self.drive:
                 when = f"t = {self.drive.spans[stalled.member, 0] + clock:.6g}"
-            raise LimitError(
-                f"the integration cannot meet its tolerance at {when} "
-                f"{self.problem.batch.describe(self.sample[stalled.member])}. "
-                "Look for a rate of extreme size, or one that is rough in time."
-            ) from None
+            raise self.problem.stalled(when, self.sample[stalled.member]) from None
 
     def _build(self, members: Ints, conditions: Conditions) -> Operator:
         operator, faults = build_operator(self.space, conditions)

@@ -6,19 +6,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.dynamics.drive import Drive, Exposure
+from fsptorch.dynamics.setup import Setup
+from fsptorch.dynamics.upstream import Upstream
 from fsptorch.engine.devices import Device
-from fsptorch.fsp.drive import Drive, Exposure
+from fsptorch.errors import InputError
 from fsptorch.fsp.lattice import Counts, distinct, locate
 from fsptorch.fsp.method import FSP
+from fsptorch.fsp.mixture import projected
 from fsptorch.fsp.rates import build_operator
-from fsptorch.fsp.solve import as_problem, solution_of
+from fsptorch.fsp.solve import LEAK, solution_of
 from fsptorch.fsp.states import StateSet
 from fsptorch.fsp.stationary import initial
-from fsptorch.fsp.upstream import Upstream
-from fsptorch.model.batch import Theta
+from fsptorch.model.batch import Batch, Theta
 from fsptorch.model.network import Model
 from fsptorch.model.values import as_number
-from fsptorch.protocol.experiment import Experiment
+from fsptorch.protocol.experiment import Experiment, as_experiment
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +61,12 @@ def generator(
         method: The settings, by default `FSP()`.
         device: Where to work; by default where the tensors in `theta` are.
     """
-    problem, experiment = as_problem(model, experiment, theta, method, device)
+    experiment, method = as_experiment(experiment, model), FSP() if method is None else method
+    if not isinstance(method, FSP):
+        raise InputError(f"method must be ft.FSP(...), not {method!r:.80}.")
+    if model.extrinsic:
+        raise InputError("a model with extrinsic rates has no one generator. Make them parameters.")
+    problem = projected(Setup(model, Batch.of(model, theta, device), (), method), LEAK)
     at, batch, visited = as_number(at, "at"), problem.batch, list[Counts]()
     solution_of(replace(problem, on_states=visited.append), experiment)
     samples, until = (

@@ -34,7 +34,7 @@ def check_block(problem: Problem, states: Counts, members: Ints, leaking: Ints) 
     if len(members) > _OVERFILL * problem.members(len(states)):
         raise Crowded(leaking, len(states))
     if len(states) * max(len(problem.moves.changes) / _JUMPS, 1) > problem.method.max_states:
-        species = problem.moves.model.species
+        species = problem.model.species
         ranges = zip(species, states.min(0), states.max(0), strict=True)
         raise LimitError(
             f"the state set passes the limit of {problem.method.max_states:,} states "

@@ -1,12 +1,14 @@
 """A model's reactions as jumps on the lattice of counts."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fsptorch.engine.operator import Floats, Ints, Mask
 from fsptorch.errors import LimitError, ModelError
+from fsptorch.fsp.hidden import Hidden
 from fsptorch.fsp.lattice import Counts, distinct
 from fsptorch.model.batch import Batch
 from fsptorch.model.network import Model
@@ -40,6 +42,7 @@ class Moves(list[Move]):
         batch: Its parameters, which decide the largest burst.
         wanted: The species that are asked about, by default all. One that neither is nor
             influences any of them stays at 0, which can spare a whole dimension.
+        hidden: The species that stand for extrinsic rates.
 
     Attributes:
         followed: (species,), whether its count is kept.
@@ -47,7 +50,9 @@ class Moves(list[Move]):
         steps: (move, species), each move's least jump, for guessing where probability goes.
     """
 
-    def __init__(self, model: Model, batch: Batch, wanted: Mask | None = None) -> None:
+    def __init__(
+        self, model: Model, batch: Batch, wanted: Mask | None = None, hidden: Sequence[Hidden] = ()
+    ) -> None:
         self.model = model
         units = np.array(
             [[bool(r.burst and r.burst[0] == s) for s in model.species] for r in model.reactions]
@@ -60,6 +65,7 @@ class Moves(list[Move]):
             touches = ((model.stoichiometry != 0) | units) & self.followed
             self.followed |= needs[touches.any(1)].any(0)
 
+        self.hidden = [h for h in hidden if self.followed[model.species.index(h.species)]]
         changes, units = model.stoichiometry * self.followed, units & self.followed
         groups: dict[object, list[int]] = {}
         for r in np.flatnonzero(changes.any(1) | units.any(1)).tolist():
@@ -86,10 +92,7 @@ class Moves(list[Move]):
 def _largest_burst(model: Model, number: int, batch: Batch) -> int:
     reaction = model.reactions[number]
     assert reaction.burst is not None
-    (means,) = model.evaluate(
-        [reaction.burst[1]], dict(zip(batch.names, batch.values.T, strict=True))
-    )
-    values = np.broadcast_to(means.numpy(force=True), len(batch))
+    (values,) = batch.evaluate(model, [reaction.burst[1]])
     for sample in np.flatnonzero(~((values >= 0) & (values <= _LARGEST_BURST_MEAN)))[:1]:
         kind = LimitError if values[sample] > 0 else ModelError
         raise kind(

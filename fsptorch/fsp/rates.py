@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.dynamics.jets import Conditions, Formula, OnRead, Scope, jets
 from fsptorch.engine.operator import Floats, Ints, Operator, padded
 from fsptorch.errors import ModelError
-from fsptorch.fsp.jets import Conditions, Formula, OnRead, Scope, jets
 from fsptorch.fsp.lattice import Counts
 from fsptorch.fsp.moves import Moves
 from fsptorch.fsp.states import StateSet
@@ -107,7 +107,8 @@ def build_operator(
     table = torch.cat([*parts, diagonal], 1)
     if padded(columns_used) > columns_used:
         table = torch.nn.functional.pad(table, (0, padded(columns_used) - columns_used))
-    return space.pattern.with_table(table, -diagonal[..., 0].amin(1).numpy(force=True)), faults
+    bounds = np.outer([2, 0], diagonal[..., 0].amin(1).numpy(force=True))
+    return space.pattern.with_table(table, bounds), faults
 
 
 def _jump_rates(

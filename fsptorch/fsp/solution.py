@@ -1,7 +1,8 @@
 """The solved distributions of one experiment."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -78,6 +79,21 @@ class Solution:
             solution = self._sharpened((species, which))
         return moments(solution.probability, solution._counts([species])[:, 0].double())[which]
 
+    def covariance(self, one: str, other: str) -> Tensor:
+        """(*batch, time). Likewise."""
+        apart = self.variance(one) + self.variance(other)
+        return (self.variance(f"{one} + {other}") - apart) / 2
+
+    def without_time(self) -> "Solution":
+        """At the first time, taken as an endless wait."""
+        return replace(
+            self,
+            times=self.times[0] + torch.inf,
+            probability=self.probability[..., 0, :],
+            lost_mass=self.lost_mass[..., 0],
+            _sharpened=partial(_sharpened_at_rest, self),
+        )
+
     def as_start(self) -> StateTable:
         """The distribution at the latest time, to use as another model's `initial`."""
         if self.probability.ndim > self.times.ndim + 1:
@@ -102,6 +118,10 @@ class Solution:
             f"  {self.integrator}: {self.effort.steps.total():,} steps, "
             f"{self.effort.products:,} products"
         )
+
+
+def _sharpened_at_rest(found: Solution, moment: tuple[str, int]) -> Solution:
+    return found._sharpened(moment).without_time()
 
 
 def moments(p: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Solve the master equation for one experiment."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -7,108 +8,86 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsptorch.engine.devices import Device
-from fsptorch.engine.operator import Floats, Ints
-from fsptorch.errors import InputError
-from fsptorch.fsp.gradient import Tape
-from fsptorch.fsp.lattice import Counts, locate
-from fsptorch.fsp.method import FSP, as_method
-from fsptorch.fsp.moves import Moves
+from fsptorch.dynamics.reversal import Loss
+from fsptorch.dynamics.setup import Setup
+from fsptorch.engine.operator import Floats
+from fsptorch.fsp.lattice import locate
+from fsptorch.fsp.mixture import projected, settled
 from fsptorch.fsp.problem import Problem
-from fsptorch.fsp.reversal import Loss
+from fsptorch.fsp.projection import StateTape
 from fsptorch.fsp.snapshots import Snapshots
 from fsptorch.fsp.solution import Solution, moment_doubt
 from fsptorch.fsp.sweep import Reader, Sweep, Task
-from fsptorch.model.batch import Batch, Theta
-from fsptorch.model.network import Model
-from fsptorch.model.start import Stationary
-from fsptorch.protocol.experiment import Experiment, as_experiments, readout
+from fsptorch.fsp.walk import Effort
+from fsptorch.protocol.experiment import Experiment, readout
 from fsptorch.protocol.tree import Tree
 
-
-def solve(
-    model: Model,
-    experiment: Experiment,
-    theta: Theta | None = None,
-    *,
-    method: FSP | None = None,
-    device: Device = None,
-) -> Solution:
-    """The distribution of the model's state at each of the experiment's times.
-
-    Args:
-        model: The reaction network.
-        experiment: Its `times` and `inputs` are used.
-        theta: Parameter overrides by name. Their shapes broadcast to the batch shape.
-        method: The settings, by default `FSP()`.
-        device: Where to work; by default where the tensors in `theta` are.
-    """
-    return solution_of(*as_problem(model, experiment, theta, method, device))
+LEAK = 1e-3  # Of the tolerance.
+Moment = tuple[str, int]
 
 
-def stationary(
-    model: Model, theta: Theta | None = None, *, method: FSP | None = None, device: Device = None
-) -> Solution:
-    """The distribution after an endless wait with the inputs at rest, without a time axis.
+def solve_projected(setup: Setup, experiment: Experiment, moment: Moment | None = None) -> Solution:
+    """Solve, so finely that a species' mean (0) or variance (1) is right too, if one is named."""
 
-    It is the limit from the model's start. The arguments are those of `solve`.
-    """
-    if isinstance(model, Model) and not model.stationary:
-        model = model.replace(initial=Stationary(model.__getstate__()["initial"]))
-    found = solve(model, Experiment([0]), theta, method=method, device=device)
-    return _without_time(found)
+    def change(one: Solution, other: Solution) -> Floats:
+        apart = _combined(setup, [one, other], np.array([1, -1])).probability.abs().sum(-1)
+        return apart.numpy(force=True).reshape(len(setup.batch), -1).max(1) / setup.method.tolerance
+
+    found = settled(
+        setup,
+        lambda level: solution_of(projected(setup, LEAK, None, level), experiment, moment),
+        partial(_combined, setup),
+        change,
+    )
+    sharpened = partial(solve_projected, setup, experiment)
+    # An extrapolation may dip below zero.
+    p = found.probability.clamp_min(0) if setup.model.extrinsic else found.probability
+    return replace(found, probability=p, _sharpened=sharpened)
 
 
-def _without_time(found: Solution) -> Solution:
+def _combined(setup: Setup, solutions: Sequence[Solution], weights: Floats) -> Solution:
+    """A weighted sum, over the model's own species."""
+    last, count = solutions[-1], len(setup.model.species)
+    states, place = torch.cat([each.states[:, :count] for each in solutions]).unique(
+        dim=0, return_inverse=True
+    )
+    parts = torch.cat(
+        [each.probability * w for each, w in zip(solutions, weights, strict=True)], -1
+    )
     return replace(
-        found,
-        times=found.times[0] + torch.inf,
-        probability=found.probability[..., 0, :],
-        lost_mass=found.lost_mass[..., 0],
-        _sharpened=partial(_sharpened_at_rest, found),
+        last,
+        species=setup.model.species,
+        states=states,
+        probability=parts.new_zeros(*parts.shape[:-1], len(states)).index_add(-1, place, parts),
+        lost_mass=torch.stack([s.lost_mass for s in solutions], -1)
+        @ parts.new_tensor(abs(weights)),
+        effort=sum((each.effort for each in solutions), Effort()),
     )
 
 
-def _sharpened_at_rest(found: Solution, moment: tuple[str, int]) -> Solution:
-    return _without_time(found._sharpened(moment))
-
-
-def as_problem(
-    model: Model, experiment: Experiment, theta: Theta | None, method: FSP | None, device: Device
-) -> tuple[Problem, Experiment]:
-    """Check the arguments of a solve without sensitivities."""
-    experiments = as_experiments(experiment, model)
-    if not isinstance(experiment, Experiment):
-        raise InputError("expected one experiment, not a list. Make one call for each.")
-    method, batch = as_method(method), Batch.of(model, theta, device)
-    leak = 1e-3 * method.tolerance
-    return Problem(Moves(model, batch), batch, (), method, leak, 1e-2 * leak), experiments[0]
-
-
-def solution_of(
-    problem: Problem, experiment: Experiment, moment: tuple[str, int] | None = None
-) -> Solution:
-    """Solve, so finely that a species' mean (0) or variance (1) is right too, if one is named."""
-    tape, batch, kept = Tape(problem, [experiment]), problem.batch, list[Snapshots]()
+def solution_of(problem: Problem, experiment: Experiment, moment: Moment | None = None) -> Solution:
+    """Solve one problem, with any hidden species in view."""
+    tape, batch, kept = StateTape(problem, [experiment]), problem.batch, list[Snapshots]()
     with torch.inference_mode(False):
         sweep = Sweep([experiment], lambda task: _Distributions(task, kept, moment))
         effort = sweep.run(tape.problem)
 
     merged = Snapshots.merge(kept)
-    readings = Tree(problem.moves.model, [experiment]).readings[0]
+    readings = Tree(problem.model, [experiment]).readings[0]
     rows = np.lexsort((merged.mark, merged.sample)).reshape(len(batch), -1)[:, readings]
     order = np.lexsort(merged.states.T[::-1])
     states = merged.states[order]
 
-    def loss_of(slope: Tensor, _: int, __: Experiment, samples: Ints, inner: Counts) -> Loss:
-        own, places = slope[samples], locate(inner, states)
-        return lambda time, z: (own[:, time] * z[:, places, 0]).sum()
+    def loss_of(slope: Tensor, *_: object) -> Loss:
+        places = locate(tape.space.states, states)
+        return lambda time, z: (slope[:, time] * z[:, places, 0]).sum()
 
+    probability = tape.attach(merged.z[rows[:, None, :, None], order, 0], tape.system, loss_of)
     return Solution(
-        problem.moves.model.species,
+        problem.model.species,
         batch.values.new_tensor(experiment.times),
         torch.from_numpy(states).to(merged.z.device, torch.int64),
-        batch.unflatten(tape.attach(merged.z[rows[..., None], order, 0], loss_of)),
+        batch.unflatten(probability[:, 0]),
         batch.unflatten(merged.loss[rows, 0, 0]),
         effort,
         problem,
@@ -131,7 +110,7 @@ class _Distributions(Reader):
         )
         doubt = (lost + problem.step_tolerance) / problem.method.tolerance
         if self.moment:
-            counts = snapshots.states @ readout(self.moment[:1], problem.moves.model.species)[0]
+            counts = snapshots.states @ readout(self.moment[:1], problem.model.species)[0]
             doubt = doubt.maximum(
                 moment_doubt(problem, p, lost, p.new_tensor(counts), self.moment[1])
             )

@@ -7,18 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.dynamics.drive import Drive
+from fsptorch.dynamics.jets import Conditions
 from fsptorch.engine import balance
 from fsptorch.engine.operator import Floats, Operator
 from fsptorch.errors import LimitError, located
 from fsptorch.fsp import limits
 from fsptorch.fsp.attractors import attractors
 from fsptorch.fsp.block import Block
-from fsptorch.fsp.drive import Drive
 from fsptorch.fsp.growth import predict
-from fsptorch.fsp.jets import Conditions
 from fsptorch.fsp.lattice import Counts, distinct, locate
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.rates import build_operator, move_rates
+from fsptorch.fsp.seeds import seeds
 from fsptorch.fsp.snapshots import Snapshots, loss_of
 from fsptorch.fsp.states import StateSet
 
@@ -28,17 +29,13 @@ _TRANSIENT = 1e-150  # A state with less of the time than this is only passed th
 _MOST_WORK = 2e10  # Multiplications, beyond which the limit is reached by waiting.
 
 
-def initial(problem: Problem, drive: Drive) -> Snapshots:
+def initial(problem: Problem, drive: Drive, graph: bool = False) -> Snapshots:
     """The model's start for each of the drive's samples, at the beginning of its one exposure."""
-    states, probability = problem.moves.start()
-    z = problem.batch.values.new_zeros(len(drive.samples), len(states), problem.width)
-    z[..., 0] = z.new_tensor(probability)
-    loss = z.new_zeros(len(z), z.shape[2], z.shape[2])
-    start = Snapshots(states, z, loss, drive.samples, np.zeros(len(z), np.int64))
-    if not problem.moves.model.stationary:
+    start = seeds(problem, drive, graph)
+    if not problem.model.stationary:
         return start
     with located("the stationary start"), torch.no_grad():
-        conditions = drive.resting().at(np.arange(len(z)), drive.spans[:, 0])
+        conditions = drive.resting().at(np.arange(len(start)), drive.spans[:, 0])
         found = _Search(problem, conditions, start).run()
     if problem.on_states:
         problem.on_states(found.states)
@@ -96,15 +93,17 @@ class _Search:
         """The operator, and the time spent in each inner state, unless that would cost too much."""
         operator, faults = build_operator(space, conditions)
         inner = operator.source[: space.inner], operator.slot[: space.inner]
-        closed = Operator(*inner, operator.table, operator.exit_rate)
+        closed = Operator(*inner, operator.table, operator.bounds)
         work, size = balance.costs(closed)
         if (
             work > _MOST_WORK
             or size * self.problem.width / closed.table.shape[2] > self.problem.budget.room
         ):
             return operator, None
-        start = operator.table.new_zeros(space.inner)
-        start[locate(space.states[: space.inner], self.start.states)] = self.start.z[0, :, 0]
+        start = operator.table.new_zeros(len(self.start), space.inner, operator.table.shape[2])
+        start[:, locate(space.states[: space.inner], self.start.states)] = self.start.z[
+            ..., : start.shape[2]
+        ]
         time = balance.occupation(closed, start)
         for fault in faults:
             fault.check(space.states, np.arange(len(time)), time[..., 0])

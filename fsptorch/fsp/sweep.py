@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 import torch
 
+from fsptorch.dynamics.crew import Listeners
 from fsptorch.engine.march import LOOKAHEAD
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.threads import parallel_map
 from fsptorch.errors import LimitError
-from fsptorch.fsp.crew import Crew
 from fsptorch.fsp.limits import Crowded
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.snapshots import Snapshots
@@ -49,10 +49,6 @@ class Task:
     tree: Tree
 
 
-def _raise(sample: int, error: LimitError) -> None:
-    raise error
-
-
 @contextmanager
 def _memory_limit() -> Iterator[None]:
     try:
@@ -70,44 +66,39 @@ class Sweep:
     Attributes:
         experiments: The experiments.
         reader: Makes the reader for a task. A later task's results replace an earlier one's.
-        progress: Told about how many samples have finished.
-        failed: Told of a sample that passes a limit. By default that ends the sweep.
-        crew: The processes that share the samples.
+        listeners: Who hears of its progress, and shares its work.
     """
 
     experiments: Sequence[Experiment]
     reader: Callable[[Task], Reader]
-    progress: Callable[[int], object] = field(default=lambda count: None)
-    failed: Callable[[int, LimitError], None] = field(default=_raise)
-    crew: Crew = field(default_factory=Crew)
+    listeners: Listeners = field(default_factory=Listeners)
     spread: dict[int, int] = field(default_factory=dict, init=False)
 
     def run(self, problem: Problem) -> Effort:
         """Solve this process's share. The first sample shows how to solve the others."""
-        model, count = problem.moves.model, len(problem.batch)
+        model, count, crew = problem.model, len(problem.batch), self.listeners.crew
         tree, every = Tree(model, self.experiments), np.arange(len(self.experiments))
         problem, effort = self._scout(Task(problem, np.arange(1), every, tree))
-        self.progress(1)
-        if count == 1 and self.crew.size == 1:
+        self.listeners.progress(1)
+        if count == 1 and crew.size == 1:
             return effort
         # Several groups for each worker let those with cheap ones take more.
-        turns = problem.budget.workers * self.crew.size * (4 if self.crew.size > 1 else 1)
+        turns = problem.budget.workers * crew.size * (4 if crew.size > 1 else 1)
         cut = partial(_groups, problem, tree, -(-(count - 1) // turns))
         groups = cut(np.arange(1, count), np.full(count - 1, effort.states))
         scouts = np.arange(1, 1 + 4 * len(problem.batch.names))
-        if count > 8 * len(scouts) > 0 and len(groups[0]) > 3 and self.crew.size == 1:
+        if count > 8 * len(scouts) > 0 and len(groups[0]) > 3 and crew.size == 1:
             problem, spent = self._scout(Task(problem, scouts, every, tree))
             effort += spent
             groups = cut(*_by_size(problem, self.spread, np.arange(1 + len(scouts), count)))
-        job = f"{model!r} {count} {problem.batch.values.sum():.6g} {len(every)} {tree.size}"
-        groups = self.crew.begin(job, groups)
+        groups = crew.begin(problem.job(tree), groups)
         done = count - sum(map(len, groups)) + np.cumsum([len(group) for group in groups])
 
         def work(_: int) -> Effort:
             spent = Effort()
-            while (number := self.crew.claim()) < len(groups):
+            while (number := crew.claim()) < len(groups):
                 spent += self._solve(Task(problem, groups[number], every, tree))
-                self.progress(int(done[number]))
+                self.listeners.progress(int(done[number]))
             return spent
 
         return sum(parallel_map(work, range(min(problem.budget.workers, len(groups)))), effort)
@@ -138,7 +129,7 @@ class Sweep:
         except LimitError as error:
             if len(task.samples) > 1:
                 return self._divide(task, np.zeros(len(task.samples), bool)), None
-            self.failed(int(task.samples[0]), error)
+            self.listeners.failed(int(task.samples[0]), error)
             return Effort(), None
 
     def _divide(self, task: Task, leaving: np.ndarray) -> Effort:
@@ -163,7 +154,7 @@ class Sweep:
         problem = _finer(
             task.problem, task.problem.leak / leak, task.problem.step_tolerance / noise
         )
-        tree = Tree(problem.moves.model, [self.experiments[e] for e in experiments])
+        tree = Tree(problem.model, [self.experiments[e] for e in experiments])
         return Task(problem, samples, experiments, tree)
 
 

@@ -7,16 +7,16 @@ from functools import partial
 
 import numpy as np
 
+from fsptorch.dynamics.drive import Drive
+from fsptorch.dynamics.jets import Conditions
+from fsptorch.dynamics.upstream import Upstream
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import parallel_map
 from fsptorch.fsp.block import Block
-from fsptorch.fsp.drive import Drive, Exposure
-from fsptorch.fsp.jets import Conditions
 from fsptorch.fsp.limits import Crowded
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.snapshots import Snapshots
 from fsptorch.fsp.stationary import initial
-from fsptorch.fsp.upstream import Upstream
 from fsptorch.protocol.experiment import Experiment
 from fsptorch.protocol.tree import Levels, Stretch, Tree
 
@@ -95,16 +95,7 @@ class Walk:
         return self._descend(_Pending(roots, marks, starts), max(len(starts[0].states), 300))
 
     def _drive(self, stretches: Sequence[Stretch]) -> Drive:
-        exposures = []
-        for stretch in stretches:
-            experiment = stretch.experiment
-            if self.problem.moves.model.odes and experiment not in self._upstreams:
-                self._upstreams[experiment] = Upstream(
-                    self.problem, experiment, self.samples, False
-                )
-            pieces, upstream = experiment.pieces(stretch.start), self._upstreams.get(experiment)
-            exposures.append(Exposure(experiment, pieces, stretch.start, stretch.end, upstream))
-        return Drive(self.problem, exposures, self.samples)
+        return Drive.of(self.problem, stretches, self.samples, self._upstreams)
 
     def _descend(self, pending: _Pending, states: int) -> Effort:
         effort = Effort()
@@ -157,7 +148,7 @@ class Walk:
     def _conditions(self, stretches: Sequence[Stretch]) -> tuple[Conditions | Drive, Ints]:
         """The matrices, and that of each member. Those with the same constant rates share one."""
         problem, size = self.problem, len(self.samples)
-        model = problem.moves.model
+        model = problem.model
         if model.varies or not stretches[0].steady:
             return self._drive(stretches), np.arange(len(stretches) * size)
         kinds: dict[Levels, int] = {}

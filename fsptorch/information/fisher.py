@@ -1,24 +1,21 @@
 """The Fisher information matrix of an experiment."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
-import torch
 from torch import Tensor
 
+from fsptorch.dynamics.crew import Listeners
+from fsptorch.dynamics.setup import Method, Setup
 from fsptorch.engine.devices import Device
 from fsptorch.errors import InputError, LimitError
-from fsptorch.fsp.gradient import Tape
-from fsptorch.fsp.method import FSP, as_method
-from fsptorch.fsp.moves import Moves
-from fsptorch.fsp.problem import Problem
-from fsptorch.fsp.sweep import Sweep
-from fsptorch.information.outcomes import OutcomeReader, loss_of_information
+from fsptorch.fsp.method import FSP
+from fsptorch.information.outcomes import outcome_information
+from fsptorch.information.statistics import moment_information
 from fsptorch.model.batch import Batch, Theta
 from fsptorch.model.network import Model
 from fsptorch.model.values import as_selection
-from fsptorch.protocol.experiment import Experiment, as_experiments, readout
+from fsptorch.protocol.experiment import Experiment, as_experiments
+from fsptorch.solving import as_method
 
 _MOST_NUMBERS = 10**9
 
@@ -30,10 +27,10 @@ def fisher(
     *,
     free: Sequence[str] | None = None,
     log: bool = True,
-    method: FSP | None = None,
+    method: Method | None = None,
     device: Device = None,
 ) -> Tensor:
-    """F = Σ_times cells · Σ_outcomes (∂p/∂θ)(∂p/∂θ)ᵀ / p.
+    """F = Σ_times cells · Σ_outcomes (∂p/∂θ)(∂p/∂θ)ᵀ / p, or its like for moments.
 
     Args:
         model: The reaction network.
@@ -41,7 +38,7 @@ def fisher(
         theta: Parameter overrides by name. Their shapes broadcast to the batch shape.
         free: The parameters to be estimated, by default all, in the model's order.
         log: Whether F is for ln θ, and so free of units, or for θ itself.
-        method: The settings, by default `FSP()`.
+        method: By default `FSP()`; or `SampleMoments()`, `Gaussian()` or `LNA()`.
         device: Where to work; by default where the tensors in `theta` are.
 
     Returns:
@@ -51,7 +48,9 @@ def fisher(
     batch, names = Batch.of(model, theta, device), as_free(free, model)
     if log:
         check_positive(batch, names)
-    information = unit_free_information(model, experiments, batch, names, as_method(method))
+    information = unit_free_information(
+        Setup(model, batch, names, as_method(method)), experiments, Listeners()
+    )
     if not log:
         units = batch.units(names)[:, None]
         information = information / (units[..., None] * units[..., None, :])
@@ -59,17 +58,10 @@ def fisher(
 
 
 def unit_free_information(
-    model: Model,
-    experiments: Sequence[Experiment],
-    batch: Batch,
-    free: Sequence[str],
-    method: FSP,
-    **listeners: Any,
+    problem: Setup, experiments: Sequence[Experiment], listeners: Listeners
 ) -> Tensor:
-    """F for the parameters in `Batch.units`, as (sample, experiment, free, free).
-
-    The listeners are `Sweep`'s `progress`, `failed` and `crew`. Other processes' samples are 0.
-    """
+    """F for the parameters in `Batch.units`, as (sample, experiment, free, free)."""
+    model, batch, free = problem.model, problem.batch, problem.free
     if not all(experiment.observe for experiment in experiments):
         raise InputError(
             "the experiment does not say what is measured. Give it `observe`, "
@@ -80,17 +72,8 @@ def unit_free_information(
             f"{len(batch):,} samples × {len(experiments):,} designs × {len(free)}² parameters pass "
             f"the limit of {_MOST_NUMBERS:.0e} numbers. Use fewer samples, or a coarser grid."
         )
-    observed = list({text for experiment in experiments for text in experiment.observe})
-    moves = Moves(model, batch, readout(observed, model.species).sum(0) > 0)
-    leak = 1e-2 * method.tolerance
-    tape = Tape(Problem(moves, batch, free, method, leak, 1e-2 * leak), experiments)
-    with torch.inference_mode(False):  # Sensitivities need autograd, whatever the caller's mode.
-        result = batch.values.new_zeros(len(batch), len(experiments), len(free), len(free))
-        sweep = Sweep(
-            experiments, lambda task: OutcomeReader(task, experiments, result), **listeners
-        )
-        sweep.run(tape.problem)
-    return tape.attach(result, partial(loss_of_information, tape.problem))
+    solve = outcome_information if isinstance(problem.method, FSP) else moment_information
+    return solve(problem, experiments, listeners)
 
 
 def as_free(free: Sequence[str] | None, model: Model) -> tuple[str, ...]:

@@ -1,23 +1,61 @@
 """The FSP Fisher information, Σ s sᵀ / p over the outcomes that can be told apart."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.dynamics.crew import Listeners
+from fsptorch.dynamics.reversal import Loss
+from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.kernels.gram import gram
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import ModelError
 from fsptorch.fsp.lattice import Counts, distinct
-from fsptorch.fsp.problem import Problem
-from fsptorch.fsp.reversal import Loss
+from fsptorch.fsp.mixture import projected, settled
+from fsptorch.fsp.projection import StateTape
 from fsptorch.fsp.snapshots import Snapshots
-from fsptorch.fsp.sweep import Reader, Task
+from fsptorch.fsp.sweep import Reader, Sweep, Task
 from fsptorch.protocol.experiment import Experiment, readout
 
 # Accuracy is promised along directions that hold this share of the largest eigenvalue.
 WEAKEST = 1e-8
+
+
+def outcome_information(
+    setup: Setup, experiments: Sequence[Experiment], listeners: Listeners
+) -> Tensor:
+    """(sample, experiment, free, free), for the parameters in `Batch.units`."""
+    observed = list({text for experiment in experiments for text in experiment.observe})
+    wanted, size = readout(observed, setup.model.species).sum(0) > 0, len(setup.free)
+
+    def solve(level: int) -> Tensor:
+        tape = StateTape(projected(setup, 1e-2, wanted, level), experiments)
+        with torch.inference_mode(
+            False
+        ):  # Sensitivities need autograd, whatever the caller's mode.
+            result = setup.batch.values.new_zeros(len(setup.batch), len(experiments), size, size)
+            Sweep(
+                experiments, lambda task: OutcomeReader(task, experiments, result), listeners
+            ).run(tape.problem)
+            result[0] *= listeners.crew.leads  # Every process solved it.
+            listeners.crew.add_up(result)
+        return tape.attach(result, tape.system, partial(_loss, tape))
+
+    @torch.no_grad()
+    def change(old: Tensor, new: Tensor) -> Floats:
+        units = setup.batch.units(setup.free)[:, None]
+        share = _relative(new, new - old, units)
+        error = (share * share.mT).sum((2, 3)).abs().sqrt().amax(1)
+        # A sample that passed a limit is left out, and need not settle.
+        error = error.where(new.flatten(1).any(1), 0)
+        return error.cpu().numpy() / (100 * setup.method.tolerance)
+
+    return settled(
+        setup, solve, lambda each, w: torch.stack(list(each), -1) @ each[0].new_tensor(w), change
+    )
 
 
 class OutcomeReader(Reader):
@@ -55,7 +93,7 @@ class OutcomeReader(Reader):
             if not (part := snapshots.marked(view[snapshots.mark])):
                 continue
             # States that look alike are added up before the division by p.
-            outcome = _outcomes(part.states, readout(observe, problem.moves.model.species))
+            outcome = _outcomes(part.states, readout(observe, problem.model.species))
             self._check_finite(part, outcome)
             # The faintest outcomes stand for the error of not dividing by their true p.
             clear, faint = gram(part.z, outcome, problem.noise).unbind(1)
@@ -96,9 +134,9 @@ class OutcomeReader(Reader):
         return (error / (100 * problem.method.tolerance)).cpu().numpy()
 
 
-def _outcomes(states: Counts, matrix: Counts) -> Ints:
+def _outcomes(states: Counts, matrix: Ints) -> Ints:
     """The number of what is seen in each state."""
-    return distinct(states @ matrix.T)[1]
+    return distinct(states @ matrix.T.astype(np.int32))[1]
 
 
 def _added(z: Tensor, outcome: Ints) -> Tensor:
@@ -106,36 +144,37 @@ def _added(z: Tensor, outcome: Ints) -> Tensor:
     return sums.index_add_(1, torch.from_numpy(outcome).to(z.device), z)
 
 
-def loss_of_information(
-    problem: Problem,
-    slope: Tensor,
-    number: int,
-    experiment: Experiment,
-    samples: Ints,
-    states: Counts,
-) -> Loss | None:
-    """Σ slope · F as a function of each snapshot, for the adjoint pass; None if that is 0."""
-    slope, matrix = slope[samples, number], readout(experiment.observe, problem.moves.model.species)
+def _loss(tape: StateTape, slope: Tensor, experiment: Experiment, _: Ints) -> Loss:
+    """Σ slope · F as a function of each snapshot, for the adjoint pass."""
+    problem, space = tape.problem, tape.space
+    outcome = _outcomes(
+        space.states[: space.inner], readout(experiment.observe, problem.model.species)
+    )
 
     def loss(time: int, z: Tensor) -> Tensor:
-        z = _added(z, _outcomes(states, matrix))
+        z = _added(z[:, : space.inner], outcome)
         p, s = z[..., :1], z[..., 1 : 1 + len(problem.free)]
         # 1 / p, but fading smoothly where p is only noise.
         weighted = s * (p / (p**2 + (10 * problem.noise) ** 2))
-        return (
-            experiment.variables[1].tensor(z).expand(len(experiment.times))[time]
-            * (slope * (weighted.mT @ s)).sum()
-        )
+        return experiment.cells_at(time, z) * (slope * (weighted.mT @ s)).sum()
 
-    return loss if slope.any() else None
+    return loss
 
 
 def _relative_error(information: Tensor, at_risk: Tensor, lost: Tensor, units: Tensor) -> Tensor:
     """Estimate the largest relative error of the information along any direction.
 
     The lost paths' own information is missing, and had they returned they would have shifted the
-    rest by a cross term, which Cauchy and Schwarz bound. Directions weaker than the promise, on
-    both the logarithmic and the linear scale, are raised to it.
+    rest by a cross term, which Cauchy and Schwarz bound.
+    """
+    own = _relative(information, at_risk, units).diagonal(dim1=-2, dim2=-1).sum(-1).abs()
+    return own + 2 * (own * lost * information.shape[-1]).sqrt()
+
+
+def _relative(information: Tensor, other: Tensor, units: Tensor) -> Tensor:
+    """A matrix with the eigenvalues of F⁻¹ other.
+
+    Directions weaker than the promise, on both the log and the linear scale, are raised to it.
     """
     diagonal = information.diagonal(dim1=-2, dim2=-1)
     linear = (diagonal / units**2).amax(-1, keepdim=True) * units**2
@@ -143,6 +182,4 @@ def _relative_error(information: Tensor, at_risk: Tensor, lost: Tensor, units: T
     floor = floor + 1e-13 * diagonal + 1e-300
     scale = (diagonal + floor).rsqrt()
     scale = scale[..., None] * scale[..., None, :]
-    share, _ = torch.linalg.solve_ex((information + floor.diag_embed()) * scale, at_risk * scale)
-    own = share.diagonal(dim1=-2, dim2=-1).sum(-1).abs()
-    return own + 2 * (own * lost * diagonal.shape[-1]).sqrt()
+    return torch.linalg.solve_ex((information + floor.diag_embed()) * scale, other * scale)[0]

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from fsptorch.engine.devices import Device, as_device
-from fsptorch.errors import InputError, unknown
+from fsptorch.engine.operator import Floats
+from fsptorch.errors import InputError, ModelError, unknown
+from fsptorch.model.expression import Expression
 from fsptorch.model.network import Model
 from fsptorch.model.values import as_mapping, as_tensor
 
@@ -50,7 +52,9 @@ class Batch:
         for column, (name, default) in enumerate(model.parameters.items()):
             values[..., column] = given[name].to(device) if name in given else default
         flat = values.reshape(int(np.prod(shape)), len(model.parameters))
-        return cls(tuple(model.parameters), flat, shape)
+        batch = cls(tuple(model.parameters), flat, shape)
+        batch._check_extrinsic(model)
+        return batch
 
     def __len__(self) -> int:
         return len(self.values)
@@ -76,3 +80,18 @@ class Batch:
     def unflatten(self, result: Tensor) -> Tensor:
         """Give (sample, ...) the batch's leading axes."""
         return result.reshape((*self.shape, *result.shape[1:]))
+
+    def evaluate(self, model: Model, expressions: Sequence[Expression]) -> Floats:
+        """Expressions that read only parameters, as (expression, sample)."""
+        found = model.evaluate(expressions, dict(zip(self.names, self.values.T, strict=True)))
+        return np.stack([np.broadcast_to(each.numpy(force=True), len(self)) for each in found])
+
+    def _check_extrinsic(self, model: Model) -> None:
+        for name, law in model.extrinsic.items():
+            for key, values in zip(law.KEYS, self.evaluate(model, law.formulas), strict=True):
+                valid = np.isfinite(values) & (values > 0)
+                for sample in np.flatnonzero(~valid)[:1]:
+                    raise ModelError(
+                        f'extrinsic rate "{name}": its {key} is {values[sample]:g} '
+                        f"{self.describe(sample)}. It must be positive."
+                    )

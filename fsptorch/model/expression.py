@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ MAX_DEPTH = 200
 NAME = r"[^\W\d]\w*"
 
 Lookup = Callable[[str], Tensor]
-_Formula = Callable[[Lookup], Tensor]
+Apply = Callable[..., Any]
+_Formula = Callable[[Lookup, Apply], Tensor]
 
 _TOKEN = re.compile(
     rf"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|(?P<name>{NAME})"
@@ -84,9 +86,12 @@ class Expression:
         object.__setattr__(self, "names", tuple(parser.variables))
         object.__setattr__(self, "jumps", bool(parser.called & {"<", "floor", "ceil"}))
 
-    def __call__(self, lookup: Lookup) -> Tensor:
-        """Evaluate elementwise, with `lookup(name)` giving each variable's float64 tensor."""
-        return self._formula(lookup)
+    def __call__(self, lookup: Lookup, apply: Apply = operator.call) -> Tensor:
+        """Evaluate elementwise, with `lookup(name)` giving each variable's float64 tensor.
+
+        `apply(function, *arguments)` does each operation, so it may work on other values.
+        """
+        return self._formula(lookup, apply)
 
     def check_names(self, known: Iterable[str]) -> None:
         """Refuse a variable that is not among the known ones."""
@@ -94,6 +99,16 @@ class Expression:
         for name in self.names:
             if name not in known:
                 raise InputError(unknown("name", name, known))
+
+
+def renamed(text: str, names: Mapping[str, str]) -> str:
+    """The text of an expression with other names for some of its variables."""
+    return _TOKEN.sub(
+        lambda word: (
+            word[0] if text[word.end() :].lstrip()[:1] == "(" else names.get(word[0], word[0])
+        ),
+        text,
+    )
 
 
 class _Parser:
@@ -155,13 +170,13 @@ class _Parser:
             # A CPU scalar combines with tensors on any device.
             with torch.inference_mode(False):
                 number = torch.tensor(float(text), dtype=torch.float64, device="cpu")
-            return lambda lookup: number
+            return lambda lookup, apply: number
         self.variables[text] = None
-        return lambda lookup: lookup(text)
+        return lambda lookup, apply: lookup(text)
 
 
 def _apply(function: Callable[..., Tensor], arguments: list[_Formula]) -> _Formula:
-    return lambda lookup: function(*[argument(lookup) for argument in arguments])
+    return lambda lookup, apply: apply(function, *[each(lookup, apply) for each in arguments])
 
 
 def _chain(tests: list[Callable[..., Tensor]]) -> Callable[..., Tensor]:

@@ -1,5 +1,6 @@
 """The reaction network that every method reads."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from types import MappingProxyType
@@ -9,13 +10,14 @@ import numpy as np
 from torch import Tensor
 
 from fsptorch.errors import InputError, located, unknown
-from fsptorch.model.expression import Expression
+from fsptorch.model.expression import Apply, Expression
+from fsptorch.model.extrinsic import CIR, Static
 from fsptorch.model.functions import Function
 from fsptorch.model.reaction import Reaction
 from fsptorch.model.start import StateTable, Stationary
-from fsptorch.model.values import as_mapping, as_number, as_texts
+from fsptorch.model.values import as_expression, as_mapping, as_number, as_texts
 
-_KINDS = "species", "parameter", "input", "definition", "ode"
+_KINDS = "species", "parameter", "input", "definition", "ode", "extrinsic rate"
 
 
 class Model:
@@ -28,6 +30,7 @@ class Model:
         definitions: Named expressions for propensities and other definitions to use.
         initial: Starting values by name (others are 0), a `StateTable`, or `Stationary`.
         odes: The rate of change of each upstream quantity, which is the same in all cells.
+        extrinsic: Rates that differ between cells, each as `CIR` or `Static`.
         functions: Python functions or `nn.Module`s that expressions may call by name.
         time_unit: A label for outputs.
 
@@ -47,6 +50,7 @@ class Model:
         definitions: Mapping[str, str | float] | None = None,
         initial: Mapping[str, float] | StateTable | Stationary | None = None,
         odes: Mapping[str, str] | None = None,
+        extrinsic: Mapping[str, CIR | Static] | None = None,
         functions: Mapping[str, Callable[..., Any]] | None = None,
         time_unit: str | None = None,
     ) -> None:
@@ -65,6 +69,12 @@ class Model:
         self.inputs = _numbers(inputs, "input")
         self.definitions = MappingProxyType(_ordered(self._parse(definitions, "definition")))
         self.odes = MappingProxyType(self._parse(odes, "ode"))
+        self.extrinsic = MappingProxyType(as_mapping(extrinsic, "extrinsic"))
+        for name, law in self.extrinsic.items():
+            if not isinstance(law, CIR | Static):
+                raise InputError(
+                    f'extrinsic rate "{name}" must be an ft.CIR or an ft.Static, not {law!r:.80}.'
+                )
         self.time_unit, self.stationary = time_unit, isinstance(initial, Stationary)
         with located("initial"):
             self._set_start(initial.start if isinstance(initial, Stationary) else initial)
@@ -80,8 +90,7 @@ class Model:
         parsed = {}
         for name, text in as_mapping(given, f"{kind}s").items():
             with located(f'{kind} "{name}"'):
-                text = text if isinstance(text, str) else repr(as_number(text, "it"))
-                parsed[name] = Expression(text, self.functions)
+                parsed[name] = as_expression(text, self.functions)
         return parsed
 
     def _set_start(self, start: Any) -> None:
@@ -92,6 +101,11 @@ class Model:
         for name in self.initial.counts:
             if name not in self.species:
                 raise InputError(unknown("species", name, self.species))
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """What differs between cells: the species, then the extrinsic rates."""
+        return *self.species, *self.extrinsic
 
     @property
     def varies(self) -> bool:
@@ -118,6 +132,7 @@ class Model:
             "definitions": {name: e.text for name, e in self.definitions.items()},
             "initial": Stationary(self._start) if self.stationary else self._start,
             "odes": {name: e.text for name, e in self.odes.items()},
+            "extrinsic": dict(self.extrinsic),
             "functions": {name: function.body for name, function in self.functions.items()},
             "time_unit": self.time_unit,
         }
@@ -130,6 +145,7 @@ class Model:
         expressions: Sequence[Expression],
         values: Mapping[str, Tensor],
         on_read: Callable[[Tensor], Tensor] = lambda value: value,
+        apply: Apply = operator.call,
     ) -> list[Tensor]:
         """Evaluate some of the model's expressions elementwise.
 
@@ -137,6 +153,7 @@ class Model:
             expressions: Propensities, for instance.
             values: All that they read but definitions, broadcastable together.
             on_read: Applied to a variable at each place that reads it.
+            apply: Does each operation.
         """
         scope, wanted = dict(values), self.closure(n for e in expressions for n in e.names)
 
@@ -145,12 +162,19 @@ class Model:
 
         for name, expression in self.definitions.items():
             if name in wanted:
-                scope[name] = expression(lookup)
-        return [expression(lookup) for expression in expressions]
+                scope[name] = expression(lookup, apply)
+        return [expression(lookup, apply) for expression in expressions]
 
     def _check_names(self) -> None:
         kinds: dict[str, str] = {"t": "time"}
-        groups = self.species, self.parameters, self.inputs, self.definitions, self.odes
+        groups = (
+            self.species,
+            self.parameters,
+            self.inputs,
+            self.definitions,
+            self.odes,
+            self.extrinsic,
+        )
         for kind, names in zip(_KINDS, groups, strict=True):
             for name in names:
                 if name == "t":
@@ -160,17 +184,21 @@ class Model:
         places = [(f'definition "{name}"', e) for name, e in self.definitions.items()]
         places += [(f'ode "{name}"', e) for name, e in self.odes.items()]
         places += [(r.place, r.propensity) for r in self.reactions]
-        for place, expression in places + [
-            (r.place, r.burst[1]) for r in self.reactions if r.burst
-        ]:
+        for place, expression in places + self._fixed():
             with located(place):
                 expression.check_names(kinds)
 
+    def _fixed(self) -> list[tuple[str, Expression]]:
+        """The expressions that may read only parameters, with their places."""
+        bursts = [(f"{r.place}: a burst's mean", r.burst[1]) for r in self.reactions if r.burst]
+        laws = self.extrinsic.items()
+        return bursts + [(f'extrinsic rate "{n}"', e) for n, law in laws for e in law.formulas]
+
     def _check_upstream(self) -> None:
-        """Refuse what an ODE or a burst's mean may not depend on."""
+        """Refuse what an ODE, a burst's mean or an extrinsic rate may not depend on."""
         for name, expression in self.odes.items():
             reads = self.closure(expression.names)
-            for other in sorted(reads & {"t", *self.species}):
+            for other in sorted(reads & {"t", *self.variables}):
                 raise InputError(
                     f'ode "{name}" reads "{other}". It may read parameters, inputs and other odes.'
                 )
@@ -178,12 +206,11 @@ class Model:
                 self.definitions[n].jumps for n in reads & {*self.definitions}
             ):
                 raise InputError(f'ode "{name}" must be continuous. Make its switch an input.')
-        for reaction in self.reactions:
-            reads = self.closure(reaction.burst[1].names if reaction.burst else ())
-            for other in sorted(reads - {*self.parameters, *self.definitions}):
-                raise InputError(
-                    f'{reaction.place}: a burst\'s mean may read only parameters, not "{other}".'
-                )
+        for place, expression in self._fixed():
+            for other in sorted(
+                self.closure(expression.names) - {*self.parameters, *self.definitions}
+            ):
+                raise InputError(f'{place} may read only parameters, not "{other}".')
 
     def _check_spelling(self) -> None:
         """Refuse a species that can never be present, if another differs from it only in case."""
@@ -207,7 +234,10 @@ class Model:
 
     def __repr__(self) -> str:
         values = ", ".join(f"{name} = {value:g}" for name, value in self.parameters.items())
-        return "\n  ".join([f"Model of {', '.join(self.species)}", *self._texts, values]).rstrip()
+        laws = [f"{name} ~ {law}" for name, law in self.extrinsic.items()]
+        return "\n  ".join(
+            [f"Model of {', '.join(self.species)}", *self._texts, *laws, values]
+        ).rstrip()
 
 
 def _numbers(given: Mapping[str, float] | None, kind: str) -> Mapping[str, float]:

@@ -20,12 +20,14 @@ class Reaction:
 
     Attributes:
         place: Its number and text, for messages.
+        scheme: Its text before the propensity.
         change: The net change in each species that it names, reactants first.
         propensity: Its rate, written out in full.
         burst: The species of which it also makes a geometric number, and the mean of that.
     """
 
     place: str
+    scheme: str
     change: dict[str, int]
     propensity: Expression
     burst: tuple[str, Expression] | None = None
@@ -56,7 +58,7 @@ class Reaction:
             if not reactants and not products:
                 raise InputError(f"both sides are empty. {_FORM}")
             change = {name: products[name] - reactants[name] for name in [*reactants, *products]}
-            return cls(place, change, Expression(propensity.strip(), functions), burst)
+            return cls(place, scheme, change, Expression(propensity.strip(), functions), burst)
 
 
 def _side(text: str) -> Counter[str]:

@@ -13,7 +13,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from fsptorch.errors import InputError, unknown
-from fsptorch.model.expression import NAME
+from fsptorch.model.expression import NAME, Expression
 
 MAX_COUNT = 10**8
 
@@ -59,6 +59,12 @@ def as_number(value: Any, what: str) -> float:
     if len(numbers) != 1:
         raise InputError(f"{what} must be one number, not {len(numbers)}.")
     return numbers[0]
+
+
+def as_expression(value: Any, functions: Mapping[str, Any] | None = None) -> Expression:
+    """A formula, from its text or from one number."""
+    text = value if isinstance(value, str) else repr(as_number(value, "it"))
+    return Expression(text, functions or {})
 
 
 def as_whole(value: Any, what: str, least: int, most: float = np.inf) -> int:

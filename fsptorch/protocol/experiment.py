@@ -74,6 +74,10 @@ class Experiment:
         """When the cells are in the model's initial state."""
         return min([0.0, *(time for steps in self.inputs.values() for time in steps.times[:1])])
 
+    def cells_at(self, index: int, like: Tensor) -> Tensor:
+        """The cells at the time of that index, differentiable."""
+        return self.variables[1].tensor(like).expand(len(self.times))[index]
+
     def pieces(self, time: float) -> dict[str, int]:
         """The piece of each signal that holds from that time on."""
         return {name: signal.piece(time) for name, signal in self.inputs.items()}
@@ -126,9 +130,9 @@ class Experiment:
             readout(self.observe, model.species)
 
 
-def readout(observe: Sequence[str], species: Sequence[str]) -> NDArray[np.int32]:
+def readout(observe: Sequence[str], species: Sequence[str]) -> NDArray[np.int64]:
     """The matrix (observable, species) that turns a state into the observed counts."""
-    matrix = np.zeros((len(observe), len(species)), np.int32)
+    matrix = np.zeros((len(observe), len(species)), np.int64)
     for row, text in zip(matrix, observe, strict=True):
         for name in map(str.strip, text.split("+")):
             if name not in species:
@@ -148,3 +152,11 @@ def as_experiments(given: Any, model: Model) -> list[Experiment]:
     for experiment in {(e.observe, *e.inputs): e for e in experiments}.values():
         experiment.check(model)
     return [e.rebuilt(Variable.now) if e.tracked else e for e in experiments]
+
+
+def as_experiment(given: Any, model: Model) -> Experiment:
+    """Just one."""
+    experiments = as_experiments(given, model)
+    if not isinstance(given, Experiment):
+        raise InputError("expected one experiment, not a list. Make one call for each.")
+    return experiments[0]

@@ -78,5 +78,5 @@ class Resolvent(ABC):
                 new = 4 * new - 2 * current - other if k > 1 else 2 * new - current
                 other[np.flatnonzero(due)] = new[np.flatnonzero(due)]
             columns = np.arange(new.shape[2]).clip(max=1)
-            weights = new.new_tensor(job.weights[:, k, None, columns] * due[owner, None, None])
+            weights = new.new_tensor(job.weights[:, k][:, None, columns] * due[owner, None, None])
             job.sums.add_((weights * terms[k % 2][:, place][owner]).where(weights != 0, 0))

@@ -1,20 +1,18 @@
 """A model's ODEs under one experiment, solved by torchdiffeq with their sensitivities."""
 
 from collections.abc import Mapping
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.dynamics.jets import Conditions, formula_of, jets
+from fsptorch.dynamics.landmarks import PRECISION, Watch, scan
+from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import checkpoint
 from fsptorch.errors import LimitError
-from fsptorch.fsp.jets import Conditions, Formula, OnRead, Scope, jets
-from fsptorch.fsp.landmarks import PRECISION, Watch, scan
-from fsptorch.fsp.problem import Problem
-from fsptorch.model.expression import Expression
 from fsptorch.protocol.experiment import Experiment
 
 _MOST_STEPS = 5000  # Between two switches.
@@ -33,20 +31,15 @@ class Upstream:
         knots: The times, (knot,); the values and their rates, (knot, sample, ode, 1 + free).
     """
 
-    def __init__(
-        self, problem: Problem, experiment: Experiment, samples: Ints, graph: bool
-    ) -> None:
+    def __init__(self, problem: Setup, experiment: Experiment, samples: Ints, graph: bool) -> None:
         self.problem, self.experiment, self.samples, self.graph = (
             problem,
             experiment,
             samples,
             graph,
         )
-        self.model, self.like = problem.moves.model, problem.batch.values.detach()
-        self._formulas = [
-            Formula(self.model.closure(rate.names), 1, partial(self._evaluate, rate))
-            for rate in self.model.odes.values()
-        ]
+        self.model, self.like = problem.model, problem.batch.values.detach()
+        self._formulas = [formula_of(self.model, rate) for rate in self.model.odes.values()]
         with torch.set_grad_enabled(graph):
             y = self.like.new_zeros(len(samples), len(self.model.odes), 1 + len(problem.free))
             y[..., 0] = y.new_tensor(self.model.ode_start)
@@ -69,9 +62,6 @@ class Upstream:
         rise = values[i + 1, own] - values[i, own]
         bend = (1 - u) * (width * rates[i, own] - rise) + u * (rise - width * rates[i + 1, own])
         return values[i, own] + u * (rise + (1 - u) * bend)
-
-    def _evaluate(self, rate: Expression, scope: Scope, on_read: OnRead) -> Tensor:
-        return self.model.evaluate([rate], scope, on_read)[0]
 
     def _spans(self) -> list[tuple[dict[str, int], Tensor, Tensor]]:
         """The times over which the inputs are smooth, with the pieces that hold in each."""

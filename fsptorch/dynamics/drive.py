@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.dynamics.jets import Conditions, Scope
+from fsptorch.dynamics.landmarks import JUMP, PRECISION, Landmarks, Watch, scan
+from fsptorch.dynamics.setup import Setup
+from fsptorch.dynamics.upstream import Upstream
 from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.engine.varying import Varying
 from fsptorch.errors import InputError, ModelError
-from fsptorch.fsp.jets import Conditions, Scope
-from fsptorch.fsp.landmarks import JUMP, PRECISION, Landmarks, Watch, scan
-from fsptorch.fsp.problem import Problem
-from fsptorch.fsp.upstream import Upstream
 from fsptorch.protocol.experiment import Experiment
+from fsptorch.protocol.tree import Stretch
 
 _PROBES = 1.0, 7.0  # Rates are scanned with all counts at each of these.
 
@@ -33,11 +34,33 @@ class Exposure:
 
 @dataclass(frozen=True)
 class Drive:
-    """Each pair of an exposure and a sample, in that order, is one matrix."""
+    """Each pair of an exposure and a sample, in that order, is one matrix.
 
-    problem: Problem
+    If `held`, the rates stay as they are at the beginning.
+    """
+
+    problem: Setup
     exposures: Sequence[Exposure]
     samples: Ints
+    held: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        problem: Setup,
+        stretches: Sequence[Stretch],
+        samples: Ints,
+        upstreams: dict[Experiment, Upstream],
+    ) -> "Drive":
+        """For some stretches of a tree. `upstreams` keeps the samples' solved ODEs."""
+        exposures = []
+        for stretch in stretches:
+            experiment = stretch.experiment
+            if problem.model.odes and experiment not in upstreams:
+                upstreams[experiment] = Upstream(problem, experiment, samples, False)
+            pieces, upstream = experiment.pieces(stretch.start), upstreams.get(experiment)
+            exposures.append(Exposure(experiment, pieces, stretch.start, stretch.end, upstream))
+        return cls(problem, exposures, samples)
 
     @cached_property
     def spans(self) -> Floats:
@@ -47,8 +70,9 @@ class Drive:
     @cached_property
     def varies(self) -> bool:
         """Whether any rate changes with time."""
-        model = self.problem.moves.model
-        return model.varies or any(e.experiment.varies(model, e.pieces) for e in self.exposures)
+        model = self.problem.model
+        inputs = (e.experiment.varies(model, e.pieces) for e in self.exposures)
+        return not self.held and (model.varies or any(inputs))
 
     @cached_property
     def nudge(self) -> float:
@@ -57,7 +81,7 @@ class Drive:
 
     def at(self, matrix: Ints, times: Floats | Tensor, watch: Watch | None = None) -> Conditions:
         """The conditions of those matrices at those times."""
-        model, batch = self.problem.moves.model, self.problem.batch
+        model, batch = self.problem.model, self.problem.batch
         t = times if isinstance(times, Tensor) else batch.values.new_tensor(times)
         kind, sample = matrix // len(self.samples), self.samples[matrix % len(self.samples)]
         inputs = t.new_zeros(len(t), len(model.inputs))
@@ -96,14 +120,14 @@ class Drive:
 
     def _probe(self, scope: Scope, watch: Watch) -> Tensor:
         """The propensities that can vary, at the probe counts; (time, reaction · probe)."""
-        model, t = self.problem.moves.model, scope["t"]
+        model, t = self.problem.model, scope["t"]
         timed = {"t", *model.inputs, *model.odes}
         varying = [
             r.propensity
             for r, reads in zip(model.reactions, model.reads, strict=True)
             if reads & timed
         ]
-        counts = dict.fromkeys(model.species, t.new_tensor(_PROBES))
+        counts = dict.fromkeys(model.variables, t.new_tensor(_PROBES))
         with watch:
             values = model.evaluate(varying, scope | counts)
         return torch.cat([t * 0, *(value.expand(len(t), len(_PROBES)) for value in values)], 1)
@@ -174,6 +198,6 @@ class Drive:
         return Varying(matrices, fences, self.nudge, rate.copy())
 
     def resting(self) -> "Drive":
-        """The same with the inputs at rest."""
+        """The same with the inputs at rest, and t held."""
         exposures = [replace(e, pieces=dict.fromkeys(e.pieces, 0)) for e in self.exposures]
-        return replace(self, exposures=exposures)
+        return replace(self, exposures=exposures, held=True)

@@ -2,15 +2,16 @@
 
 import itertools
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
 from fsptorch.engine.operator import Ints
-from fsptorch.errors import Error, InputError, LostProcessError
+from fsptorch.errors import Error, InputError, LimitError, LostProcessError
 
 _ALL_TAKEN = 10**12
 
@@ -83,6 +84,7 @@ class Ranks(Crew):
 
     def add_up(self, result: Tensor) -> None:
         """Replace each process's tensor by the sum of them all."""
+        self.gather(None)  # Hears of an error in another process.
         with _contact():
             dist.all_reduce(result, group=self._group)
 
@@ -98,6 +100,25 @@ class Ranks(Crew):
                 with _contact():
                     self._store.add(self._key, _ALL_TAKEN)
             self.gather(error)
+
+
+def _raise(sample: int, error: LimitError) -> None:
+    raise error
+
+
+@dataclass(frozen=True)
+class Listeners:
+    """Who hears of a sweep over the samples.
+
+    Attributes:
+        progress: Told about how many samples have finished.
+        failed: Told of a sample that passes a limit. By default that ends the sweep.
+        crew: The processes that share the samples.
+    """
+
+    progress: Callable[[int], object] = field(default=lambda count: None)
+    failed: Callable[[int, LimitError], None] = field(default=_raise)
+    crew: Crew = field(default_factory=Crew)
 
 
 @contextmanager

@@ -7,8 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from fsptorch.engine.duals import as_duals
 from fsptorch.engine.operator import Ints
 from fsptorch.model.batch import Batch
+from fsptorch.model.expression import Expression
 from fsptorch.model.network import Model
 
 Scope = dict[str, Tensor]
@@ -46,6 +48,20 @@ class Conditions:
     def _units(self) -> Sequence[Tensor]:
         return self.batch.units(self.free)[self.sample].T[..., None].unbind()
 
+    def duals(self) -> Scope:
+        """Each value by name: a dual, (free, matrix, 1), if it depends on a free parameter."""
+        scope, count = dict(self.scope), len(self.free)
+        identity = torch.eye(count, dtype=self.given.dtype, device=self.given.device)
+        slopes = {
+            name: unit * identity[c]
+            for c, (name, unit) in enumerate(zip(self.free, self._units, strict=True))
+        }
+        if self.slopes is not None and count:
+            slopes |= dict(zip(self.model.odes, self.slopes.unbind(1), strict=True))
+        for name, slope in slopes.items():
+            scope[name] = as_duals(torch.cat([scope[name], slope], 1), count)[..., None]
+        return scope
+
     def perturbed(self, reads: Collection[str], cases: int) -> tuple[Scope, dict[int, Tensor]]:
         """The values read, each moved by δ = 0 in every free parameter; and δ, (matrix, case).
 
@@ -73,6 +89,15 @@ class Formula:
     reads: Collection[str]
     cases: int
     evaluate: Callable[[Scope, OnRead], Tensor]
+
+
+def formula_of(model: Model, expression: Expression) -> Formula:
+    """One of the model's expressions that reads no count."""
+    return Formula(
+        model.closure(expression.names),
+        1,
+        lambda scope, on_read: model.evaluate([expression], scope, on_read)[0],
+    )
 
 
 def jets(conditions: Conditions, formulas: Sequence[Formula], graph: bool = False) -> list[Tensor]:

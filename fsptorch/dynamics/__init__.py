@@ -1,0 +1,1 @@
+"""What every method needs: rates over time, their derivatives, and the adjoint pass."""

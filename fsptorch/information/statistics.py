@@ -1,0 +1,136 @@
+"""The information in sample means, variances and covariances: F = Dᵀ C⁻¹ D for each cell.
+
+D holds the statistics' derivatives and C their covariance, which in joint cumulants is
+
+    Cov(m_i, m_j) = κ_ij,  Cov(m_i, s_jk) = κ_ijk,  Cov(s_ij, s_kl) = κ_ijkl + κ_ik κ_jl + κ_il κ_jk.
+
+That is Ruess et al.'s Eq 4, and with the means alone their Eq 3. Without κ_ijk and κ_ijkl it is
+the formula for Gaussian data.
+"""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.dynamics.crew import Listeners
+from fsptorch.dynamics.gradient import Tape
+from fsptorch.dynamics.reversal import Loss
+from fsptorch.dynamics.setup import Setup
+from fsptorch.engine.operator import Ints
+from fsptorch.engine.pivots import whiten
+from fsptorch.model.network import Model
+from fsptorch.moments.method import MomentMethod, SampleMoments
+from fsptorch.moments.monomials import power, up_to
+from fsptorch.moments.sweep import Solver
+from fsptorch.protocol.experiment import Experiment, readout
+
+_DEPENDENT = 1e-11  # A statistic with less than this share of its variance to itself.
+
+
+def moment_information(
+    problem: Setup, experiments: Sequence[Experiment], listeners: Listeners
+) -> Tensor:
+    """(sample, experiment, free, free), for the parameters in `Batch.units`."""
+    ways: dict[tuple[str, ...], list[int]] = {}
+    for number, experiment in enumerate(experiments):
+        ways.setdefault(experiment.observe, []).append(number)
+    parts = [
+        _information(problem, [experiments[e] for e in own], listeners) for own in ways.values()
+    ]
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat(parts, 1)[:, np.argsort(np.concatenate(list(ways.values())))]
+
+
+def _information(problem: Setup, experiments: Sequence[Experiment], listeners: Listeners) -> Tensor:
+    """For experiments that observe alike."""
+    method, free, tape = problem.method, len(problem.free), Tape(problem, experiments)
+    assert isinstance(method, MomentMethod)
+    matrix = _independent(problem.model, readout(experiments[0].observe, problem.model.species))
+    means_only = isinstance(method, SampleMoments) and method.means_only
+    per_cell = partial(
+        _per_cell, count=len(matrix), free=free, order=method.needs, means_only=means_only
+    )
+    with torch.inference_mode(False):  # Sensitivities need autograd, whatever the caller's mode.
+        solver = Solver(tape.problem, experiments, matrix, method.needs)
+        result = tape.problem.batch.values.new_zeros(
+            len(problem.batch), len(experiments), free, free
+        )
+        readings = np.concatenate(solver.tree.readings)
+        cells = result.new_tensor([n for e in experiments for n in e.cells])[:, None, None]
+        owner = torch.from_numpy(
+            np.arange(len(experiments)).repeat([len(e.times) for e in experiments])
+        )
+
+        def store(samples: Ints, cumulants: Tensor) -> None:
+            each, flaw = per_cell(cumulants.flatten(0, 1))
+            for row in (~(flaw < 1e-4)).nonzero()[:1, 0].tolist():
+                raise solver.equations.impossible(
+                    "third and fourth moments", samples[row // solver.tree.size], None
+                )
+            terms = each.unflatten(0, (len(samples), -1))[:, readings] * cells
+            result[samples] = result[samples].index_add_(1, owner.to(result.device), terms)
+
+        solver.run(store, listeners)
+        listeners.crew.add_up(result)
+
+    def loss_of(slope: Tensor, experiment: Experiment, _: Ints) -> Loss:
+        return lambda time, z: (
+            experiment.cells_at(time, z) * (slope * per_cell(solver.equations.observe(z))[0]).sum()
+        )
+
+    return tape.attach(result, solver.system, loss_of)
+
+
+def _independent(model: Model, matrix: Ints) -> Ints:
+    """The observables that conservation laws do not tie to earlier ones; at least one."""
+    states = model.initial.states(model.species)[0]
+    bursts = [[name == r.burst[0] for name in model.species] for r in model.reactions if r.burst]
+    moves = np.vstack([model.stoichiometry, states - states[0], *bursts]) @ matrix.T
+    ranks = [np.linalg.matrix_rank(moves[:, : i + 1]) for i in range(len(matrix))]
+    return matrix[np.flatnonzero(np.diff(ranks, prepend=0))] if ranks[-1] else matrix[:1]
+
+
+@cache
+def _places(count: int, order: int) -> Ints:
+    """Where each entry of the tensor of cumulants of that order lies among the powers."""
+    number = {alpha: i for i, alpha in enumerate(up_to(count, order))}
+    return np.array([number[power(count, *each)] for each in product(range(count), repeat=order)])
+
+
+def _per_cell(
+    cumulants: Tensor, count: int, free: int, order: int, means_only: bool
+) -> tuple[Tensor, Tensor]:
+    """F from the cumulants, (n, power, column); and how far C is from being a covariance."""
+    n = len(cumulants)
+    means, second = (cumulants[:, _places(count, k), : 1 + free] for k in (1, 2))
+    covariance = second[..., 0].view(n, count, count)
+    identity = torch.eye(count, dtype=means.dtype, device=means.device).expand(n, -1, -1)
+    # In white variables, nearly dependent species do not square the condition number.
+    white, flaw = whiten(
+        covariance, identity, covariance.diagonal(dim1=1, dim2=2), 100 * _DEPENDENT
+    )
+    slopes = white @ means[..., 1:]
+    if not means_only:
+        i, j = np.triu_indices(count)
+        pairs = (white[:, i, :, None] * white[:, j, None, :]).flatten(2)
+        present = white.detach().any(2)
+        noise = (present[:, i] * present[:, j] * means.new_tensor(1.0 + (i == j))).diag_embed()
+        rest = pairs @ second[..., 1:]
+        if order > 2:
+            third = pairs @ cumulants[:, _places(count, 3), 0].view(n, count**2, count) @ white.mT
+            noise = (
+                noise + pairs @ cumulants[:, _places(count, 4), 0].view(n, count**2, -1) @ pairs.mT
+            )
+            scale = noise.diagonal(dim1=1, dim2=2).clamp_min(1)
+            # Only what the means do not already tell.
+            noise, rest = noise - third @ third.mT, rest - third @ slopes
+        else:
+            scale = torch.ones_like(noise[..., 0])
+        rest, left = whiten(noise, rest, scale, _DEPENDENT)
+        slopes, flaw = torch.cat([slopes, rest], 1), flaw.maximum(left)
+    return slopes.mT @ slopes, flaw

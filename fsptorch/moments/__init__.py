@@ -1,0 +1,1 @@
+"""Moment equations: exact where they close, and else approximated as the user says."""

@@ -1,0 +1,66 @@
+"""Central moments above an order, from those up to it.
+
+Values lie along a basis, with the means in place of the first central moments.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.moments.monomials import Basis, divisors
+
+
+class Normal:
+    """The cumulants above the order are zero."""
+
+    def __init__(self, basis: Basis, order: int) -> None:
+        self.basis, self.order = basis, order
+        self.high = torch.from_numpy(basis.degrees > order).to(basis.like.device)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """With the entries above the order filled in."""
+        basis = self.basis
+        cumulants = (
+            basis.cumulants(values.masked_fill(basis.first, 0)) if self.order > 3 else values
+        )
+        return basis.moments(cumulants.masked_fill(self.high | basis.first, 0)).where(
+            self.high, values
+        )
+
+
+class Lognormal(Normal):
+    """ln E[x^α] is the polynomial in α through the lower moments: derivative matching.
+
+    Moments are taken relative to the means, less 1, so that large counts do not cancel.
+    """
+
+    def __init__(self, basis: Basis, order: int) -> None:
+        super().__init__(basis, order)
+        pascal = np.zeros((len(basis), len(basis)))
+        for alpha, row in basis.items():
+            for beta, weight in divisors(alpha):
+                pascal[row, basis[beta]] = weight
+        inverse = pascal * (-1.0) ** (basis.degrees[:, None] - basis.degrees)
+        extension = (pascal * (basis.degrees <= order)) @ inverse
+        self.maps = [
+            basis.like.new_tensor(m.T) for m in (pascal, extension, inverse, np.array(list(basis)))
+        ]
+        self.low = torch.from_numpy((basis.degrees > 1) & (basis.degrees <= order)).to(
+            self.high.device
+        )
+        self.variables = [alpha.index(1) for alpha in basis if sum(alpha) == 1]
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """With the entries above the order filled in."""
+        pascal, extension, inverse, powers = (each.to(values.dtype) for each in self.maps)
+        means = values[..., 1 : 1 + len(self.variables)]
+        absent = means.real < 1e-20
+        scale = (means.masked_fill(absent, 1).log() @ powers[self.variables]).exp()
+        excess = (values / scale).where(self.low, 0) @ pascal
+        lawful = (
+            excess.real > -1
+        )  # Else a raw moment is zero, as for states that exclude each other.
+        logs = excess.where(lawful, 1e-15 - 1).log1p() @ extension
+        closed = (logs.expm1() @ inverse) * scale
+        closed = closed.masked_fill(absent.double() @ self.maps[3][self.variables] > 0, 0)
+        return closed.where(self.high, values)

@@ -1,0 +1,126 @@
+"""The solved moments of one experiment."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.dynamics.crew import Listeners
+from fsptorch.dynamics.gradient import Tape
+from fsptorch.dynamics.reversal import Loss
+from fsptorch.dynamics.setup import Setup
+from fsptorch.engine.operator import Ints
+from fsptorch.errors import InputError
+from fsptorch.model.values import as_texts
+from fsptorch.moments.method import MAX_ORDER
+from fsptorch.moments.monomials import Basis, expansion, power
+from fsptorch.moments.sweep import Solver
+from fsptorch.protocol.experiment import Experiment, readout
+
+
+@dataclass(frozen=True, eq=False)
+class MomentSolution:
+    """The moments at each of an experiment's times. Each result is (*batch, time).
+
+    Wherever a species is asked for, a sum such as "nuc + cyto" will do.
+
+    Attributes:
+        species: The model's species.
+        times: (time,), in the order given.
+        equations: How many were solved.
+        approximation: The one that was made, or None if the moments are exact.
+    """
+
+    species: tuple[str, ...]
+    times: Tensor
+    equations: int
+    approximation: str | None
+    _basis: Basis
+    _cumulants: Tensor
+    _higher: Callable[[Ints, int], tuple[Solver, Tensor]]
+
+    def mean(self, species: str) -> Tensor:
+        """The mean."""
+        return self.cumulant(species)
+
+    def variance(self, species: str) -> Tensor:
+        """The variance."""
+        return self.cumulant(species, species).clamp_min(0)
+
+    def covariance(self, one: str, other: str) -> Tensor:
+        """The covariance."""
+        return self.cumulant(one, other)
+
+    def cumulant(self, *species: str) -> Tensor:
+        """The joint cumulant; "P", "P", "P" gives the third. Above the second, it solves again."""
+        return self._moment(species, False)
+
+    def central_moment(self, *species: str) -> Tensor:
+        """The mean of the product of the deviations from the means. Likewise."""
+        return self._moment(species, True)
+
+    def _moment(self, given: Sequence[str], central: bool) -> Tensor:
+        names = as_texts(given, "species")
+        if not 1 <= len(names) <= MAX_ORDER:
+            raise InputError(f"name a species from 1 to {MAX_ORDER} times, not {len(names)}.")
+        if len(names) <= 2:
+            terms = expansion(readout(names, self.species), (1,) * len(names))
+            value = self._cumulants[..., [self._basis[beta] for beta in terms]]
+            return value @ value.new_tensor(list(terms.values())) * (len(names) > central)
+        different = list(dict.fromkeys(names))
+        solver, values = self._higher(readout(different, self.species), len(names))
+        basis = solver.equations.seen
+        values = basis.centred(basis.moments, values) if central else values
+        found = values[..., basis[power(len(different), *map(different.index, names))]]
+        return found if self.times.ndim else found[..., 0]
+
+    def without_time(self) -> "MomentSolution":
+        """At the first time, taken as an endless wait."""
+        return replace(self, times=self.times[0] + torch.inf, _cumulants=self._cumulants[..., 0, :])
+
+    def __repr__(self) -> str:
+        batch = tuple(self._cumulants.shape[: -1 - self.times.ndim])
+        when = f"at {len(self.times)} time(s)" if self.times.ndim else "at rest"
+        return (
+            f"Moments of {', '.join(self.species)} {when}{f', batch {batch}' if batch else ''}\n"
+            f"  {self.equations:,} equations, {self.approximation or 'exact'}"
+        )
+
+
+def solve_moments(problem: Setup, experiment: Experiment) -> MomentSolution:
+    """Solve for the means and covariances of all the species."""
+    higher, species = partial(_cumulants, problem, experiment), problem.model.species
+    solver, cumulants = higher(np.eye(len(species), dtype=np.int64), 2)
+    equations, method = solver.equations, solver.method
+    closure = f"{method.closure} closure above order {method.order or method.needs}"
+    approximation = (
+        None if equations.exact else closure if method.closure else "linear noise approximation"
+    )
+    times = cumulants.new_tensor(experiment.times)
+    return MomentSolution(
+        species, times, equations.size - 1, approximation, equations.seen, cumulants, higher
+    )
+
+
+def _cumulants(
+    problem: Setup, experiment: Experiment, matrix: Ints, order: int
+) -> tuple[Solver, Tensor]:
+    """(*batch, time, power)."""
+    tape = Tape(problem, [experiment])
+    with torch.inference_mode(False):
+        solver = Solver(tape.problem, [experiment], matrix, order)
+        shape = len(problem.batch), 1, len(experiment.times), len(solver.equations.seen)
+        result = tape.problem.batch.values.new_zeros(shape)
+
+        def store(samples: Ints, cumulants: Tensor) -> None:
+            result[samples, 0] = cumulants[:, solver.tree.readings[0], :, 0]
+
+        solver.run(store, Listeners())
+
+    def loss_of(slope: Tensor, *_: object) -> Loss:
+        return lambda time, z: (slope[:, time] * solver.equations.observe(z)[..., 0]).sum()
+
+    return solver, problem.batch.unflatten(tape.attach(result, solver.system, loss_of)[:, 0])

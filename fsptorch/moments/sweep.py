@@ -1,0 +1,149 @@
+"""Solve the moment equations for all samples, down the tree of protocols."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import comb
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.dynamics.crew import Listeners
+from fsptorch.dynamics.drive import Drive
+from fsptorch.dynamics.setup import Setup
+from fsptorch.dynamics.upstream import Upstream
+from fsptorch.engine.march import filled
+from fsptorch.engine.operator import Ints
+from fsptorch.engine.threads import parallel_map
+from fsptorch.errors import LimitError, UnsuitedError
+from fsptorch.moments.central import Central
+from fsptorch.moments.channels import Channels, check_size
+from fsptorch.moments.closed import Cancellation, Closed
+from fsptorch.moments.equations import Equations
+from fsptorch.moments.method import MomentMethod
+from fsptorch.protocol.experiment import Experiment
+from fsptorch.protocol.tree import Stretch, Tree
+
+
+class Solver:
+    """The cumulants of some observables, (observable, species), under some experiments."""
+
+    def __init__(
+        self, problem: Setup, experiments: Sequence[Experiment], matrix: Ints, order: int
+    ) -> None:
+        assert isinstance(problem.method, MomentMethod)
+        self.method, self.tree = problem.method, Tree(problem.model, experiments)
+        check_size(comb(len(matrix) + order, order))
+        like, highest = (
+            problem.batch.values.new_zeros(0),
+            max(order, self.method.order or 0, self.method.needs),
+        )
+        self.channels = channels = Channels(problem.model, matrix, highest, like)
+        if channels.unclosed and not (self.method.closure or self.method.linearised):
+            raise UnsuitedError(
+                f"the moment equations do not close: {channels.unclosed}. Name an approximation, "
+                f'as in {type(self.method).__name__}(closure="normal") or "lognormal", '
+                "or use LNA() or FSP()."
+            )
+        self._arguments = channels, matrix, order
+        self._linear = (
+            channels.affine and order == 2 if self.method.linearised else not channels.unclosed
+        )
+        self.equations = self.system(problem)
+
+    def system(self, problem: Setup) -> Equations:
+        """The equations at that problem's parameters."""
+        if self._linear:
+            return Closed(problem, *self._arguments, self.method.kernel, self.tree.duration)
+        return Central(problem, *self._arguments, self.method)
+
+    @torch.no_grad()
+    def run(self, store: Callable[[Ints, Tensor], None], listeners: Listeners) -> None:
+        """Give `store` each group of samples, and its cumulants (sample, reading, ...)."""
+        problem, crew = self.equations.problem, listeners.crew
+        count, workers = len(problem.batch), problem.budget.workers
+        held = self.equations.size * self.tree.breadth * -(-self.tree.stops // 24)
+        size = problem.members(max(held, len(self.equations.seen) * self.tree.size // 24, 20))
+        workers = workers if self._linear else 1  # Else Python's lock is what takes the time.
+        parts = max(-(-count // size), min(workers * crew.size, -(-count // 64)))
+        groups = crew.begin(problem.job(self.tree), np.array_split(np.arange(count), parts))
+        done = np.cumsum([len(group) for group in groups])
+
+        def solve(samples: Ints) -> None:
+            try:
+                store(samples, self._cumulants(samples))
+            except LimitError as error:
+                if len(samples) == 1:
+                    return listeners.failed(int(samples[0]), error)
+                for half in np.array_split(samples, 2):
+                    solve(half)
+
+        @torch.no_grad()
+        def work(_: int) -> None:
+            while (number := crew.claim()) < len(groups):
+                solve(groups[number])
+                listeners.progress(int(done[number]))
+
+        parallel_map(work, range(min(workers, len(groups))))
+
+    def _cumulants(self, samples: Ints) -> Tensor:
+        try:
+            return _Walk(self.equations, self.tree, samples).run()
+        except Cancellation:
+            self._linear = False
+            self.equations = self.system(self.equations.problem)
+            return self._cumulants(samples)
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """One group of samples. Its members are all pairs of a stretch and a sample."""
+
+    equations: Equations
+    tree: Tree
+    samples: Ints
+    upstreams: dict[Experiment, Upstream] = field(default_factory=dict)
+
+    def run(self) -> Tensor:
+        equations, level, count = self.equations, self.tree.roots, len(self.samples)
+        shape = count, self.tree.size, len(equations.seen), equations.problem.width
+        result = equations.like.new_empty(shape)
+        first = {root.start: root for root in level}
+        starts = {time: equations.start(self._drive([root])) for time, root in first.items()}
+        pending = [(root, starts[root.start]) for root in level]
+        size = max(
+            1, equations.problem.members(equations.size * -(-self.tree.stops // 24)) // count
+        )
+        while pending:
+            steady = pending[-1][0].steady
+            taken = [i for i, (s, _) in enumerate(pending) if s.steady == steady][-size:]
+            chosen = [pending.pop(i) for i in reversed(taken)]
+            pending += self._solve(
+                [s for s, _ in chosen], torch.cat([z for _, z in chosen]), result
+            )
+        return result
+
+    def _drive(self, stretches: Sequence[Stretch]) -> Drive:
+        return Drive.of(self.equations.problem, stretches, self.samples, self.upstreams)
+
+    def _solve(
+        self, stretches: Sequence[Stretch], start: Tensor, result: Tensor
+    ) -> list[tuple[Stretch, Tensor]]:
+        """Fill in their readings, and return what branches from them."""
+        equations, count = self.equations, len(self.samples)
+        rows = [np.array([stretch.start, *stretch.stops]) for stretch in stretches]
+        leg = equations.leg(self._drive(stretches))
+        path = leg.forward(start, filled(rows).repeat(count, 0)).split(count)
+        children = []
+        for stretch, times, z in zip(stretches, rows, path, strict=True):
+            children += [
+                (c, z[:, times.searchsorted(c.start)].clone()) for c in stretch.branches.values()
+            ]
+            if stretch.readings:
+                found = equations.observe(
+                    z[:, times.searchsorted(list(stretch.readings))].flatten(0, 1)
+                )
+                found = found.unflatten(0, (count, -1))
+                equations.check(found[..., 0], self.samples, list(stretch.readings))
+                result[:, list(stretch.readings.values())] = found
+        return children

@@ -1,0 +1,186 @@
+"""The LNA and the closures, held against their equations written out by hand."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.integrate import solve_ivp
+
+import fsptorch as ft
+from tests.catalogue import fim_error
+
+TIMES = [0.5, 2, 6]
+DIMERS = ft.Model(
+    [" -> X; k", "2 X -> ; c * X * (X - 1) / 2"], {"k": 40, "c": 0.1}, initial={"X": 3}
+)
+TOGGLE = ft.Model(
+    [
+        " -> x; 5 + k / (1 + (y / 20)^n)",
+        "x -> ; x",
+        " -> y; 3 + 40 / (1 + a * x^2)",
+        "y -> ; g * y",
+    ],
+    {"k": 50, "n": 2.1, "a": 0.002, "g": 1.2},
+)
+
+
+def by_hand(slope, start, times=TIMES):
+    return solve_ivp(slope, (0, times[-1]), start, "DOP853", times, rtol=1e-12, atol=1e-12).y.T
+
+
+def toggle_lna(k, n, a, g):
+    def slope(_, v):
+        (x, y), cov = v[:2] + 1e-30, v[2:].reshape(2, 2)
+        hill = (y / 20) ** n
+        make = np.array([5 + k / (1 + hill), 3 + 40 / (1 + a * x**2)])
+        jacobian = [
+            [-1, -k * n * hill / y / (1 + hill) ** 2],
+            [-80 * a * x / (1 + a * x**2) ** 2, -g],
+        ]
+        spread, lose = jacobian @ cov, np.array([x, g * y])
+        return np.append(make - lose, spread + spread.T + np.diag(make + lose))
+
+    return by_hand(slope, np.zeros(6))
+
+
+def test_the_lna_of_a_toggle_switch():
+    theta = np.array(list(TOGGLE.parameters.values()))
+    path = toggle_lna(*theta)
+    slopes = [
+        (toggle_lna(*theta * np.exp(h)) - toggle_lna(*theta * np.exp(-h))) / 2e-5
+        for h in 1e-5 * np.eye(4)
+    ]
+    slopes, inverse = np.array(slopes), np.linalg.inv(path[:, 2:].reshape(-1, 2, 2))
+    shares = inverse @ slopes[..., 2:].reshape(4, -1, 2, 2)
+    exact = np.einsum("ita,tab,jtb->ij", slopes[..., :2], inverse, slopes[..., :2])
+    exact += np.einsum("itab,jtba->ij", shares, shares) / 2
+    experiment = ft.Experiment(TIMES, 1, ["x", "y"])
+    assert fim_error(ft.fisher(TOGGLE, experiment, method=ft.LNA()), exact) < 1e-5
+    solution = ft.solve(TOGGLE, experiment, method=ft.LNA())
+    np.testing.assert_allclose(solution.covariance("x", "y"), path[:, 3], rtol=1e-6)
+    assert "linear noise" in repr(solution) and not solution.cumulant(*"xxy").any()
+
+
+@pytest.mark.parametrize("closure", ["normal", "lognormal"])
+def test_closures_of_order_2(closure):
+    def slope(_, m):
+        third = 3 * m[0] * m[1] - 2 * m[0] ** 3 if closure == "normal" else (m[1] / m[0]) ** 3
+        return [40 - 0.1 * (m[1] - m[0]), 40 * (2 * m[0] + 1) - 0.2 * (third - 2 * m[1] + m[0])]
+
+    mean, square = by_hand(slope, [3, 9]).T
+    solution = ft.solve(DIMERS, ft.Experiment(TIMES), method=ft.Gaussian(closure=closure))
+    np.testing.assert_allclose(solution.mean("X"), mean, rtol=1e-7)
+    np.testing.assert_allclose(solution.variance("X"), square - mean**2, rtol=1e-6)
+    assert solution.approximation == f"{closure} closure above order 2"
+
+
+@pytest.mark.parametrize("closure", ["normal", "lognormal"])
+@pytest.mark.parametrize(
+    ("model", "name"), [(DIMERS, "X"), (TOGGLE.replace(initial={"x": 30, "y": 15}), "x")]
+)
+def test_a_higher_order_comes_closer_to_the_fsp(closure, model, name):
+    experiment = ft.Experiment([1], 1, [name])
+    exact = ft.solve(model, experiment).variance(name)
+    low, high = (
+        (
+            ft.solve(model, experiment, method=ft.Gaussian(closure=closure, order=n)).variance(name)
+            / exact
+            - 1
+        ).abs()
+        for n in (2, 4)
+    )
+    assert high < low / 2 and high < 3e-3
+    full, part = (
+        ft.fisher(model, experiment, method=m).diagonal()
+        for m in (ft.FSP(), ft.SampleMoments(closure=closure))
+    )
+    torch.testing.assert_close(part, full, rtol=0.03, atol=0)
+
+
+def test_functions_are_expanded_as_formulas_are():
+    formula = ft.Model(
+        [" -> X; k / (1 + exp(X / h - 2)) * sqrt(4 + X)", "X -> ; min(X, 99)"], {"k": 9, "h": 8}
+    )
+    function = formula.replace(
+        reactions=[" -> X; k * f(X, h)", "X -> ; X"],
+        functions={"f": lambda x, h: torch.sigmoid(2 - x / h) * (4 + x) ** 0.5},
+    )
+    experiment, method = ft.Experiment([1, 2], 1, ["X"]), ft.Gaussian(closure="normal")
+    assert fim_error(*(ft.fisher(m, experiment, method=method) for m in (formula, function))) < 1e-6
+
+
+@pytest.mark.parametrize("method", [ft.LNA(), ft.SampleMoments(closure="normal")], ids=repr)
+def test_a_stationary_start_is_a_long_wait(method):
+    resting = ft.fisher(
+        DIMERS.replace(initial=ft.Stationary()), ft.Experiment([0], 1, ["X"]), method=method
+    )
+    assert (
+        fim_error(resting, ft.fisher(DIMERS, ft.Experiment([20], 1, ["X"]), method=method)) < 1e-5
+    )
+
+
+def test_pulses_odes_and_free_delays_reach_the_nonlinear_equations():
+    """A vanishing nonlinear term changes the route, but not the answer."""
+    reactions = [" -> X; k * u * Y * (t > s) + 90 * (1 < t < 1.01)", "X -> ; X + e * X^2"]
+    values = {"k": 9, "s": 0.3, "d": 2, "e": 0}
+    model = ft.Model(reactions, values, inputs={"u": 0}, odes={"Y": "1 - d * Y"})
+    linear = model.replace(reactions=[reactions[0], "X -> ; X"])
+    designs = [
+        ft.Experiment([0.5, 1.5, 2], 1, ["X"], {"u": u})
+        for u in (ft.Ramp({0: 1, 1: 2}), ft.Pulses(0, 0.4, 1, 2))
+    ]
+    found, exact = (
+        ft.fisher(m, designs, {"s": [0.1, 0.3]}, free=["k", "s", "d"], method=ft.LNA()).flatten(
+            0, 1
+        )
+        for m in (model, linear)
+    )
+    assert max(map(fim_error, found, exact)) < 1e-5
+
+
+def test_both_ways_of_writing_a_pair_agree():
+    other = DIMERS.replace(reactions=[" -> X; k", "X + X -> ; c * (X^2 - X) / 2"])
+    experiment, method = ft.Experiment([1], 1, ["X"]), ft.SampleMoments(closure="normal")
+    assert fim_error(*(ft.fisher(m, experiment, method=method) for m in (DIMERS, other))) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (DIMERS, "do not close: reaction 2.*higher one.*closure="),
+        (TOGGLE, "do not close: reaction 1.*no polynomial"),
+        (
+            ft.Model([" -> X; 1", "X -> ; g * X"], extrinsic={"g": ft.Static(1, 0.1)}),
+            "do not close",
+        ),
+    ],
+)
+def test_no_closure_is_applied_unasked(model, message):
+    with pytest.raises(ft.InputError, match=message):
+        ft.solve(model, ft.Experiment([1]), method=ft.SampleMoments())
+
+
+def test_an_impossible_covariance_is_an_error():
+    model = ft.Model(["A + B -> ; A * B", " -> A; 0.1"], initial={"A": 0, "B": 1})
+    with pytest.raises(ft.LimitError, match="approximation gives .* no counts can have, at t"):
+        ft.solve(model, ft.Experiment(np.arange(1, 30)), method=ft.Gaussian(closure="normal"))
+
+
+def test_a_threshold_and_a_blow_up_are_refused():
+    with pytest.raises(ft.InputError, match="jumps at a threshold"):
+        ft.solve(ft.Model([" -> X; 1 + (X > 3)"]), ft.Experiment([1]), method=ft.LNA())
+    with pytest.raises(ft.LimitError, match=r"past t = (1|0\.99)"):
+        ft.solve(ft.Model([" -> X; X^2"], initial={"X": 1}), ft.Experiment([2]), method=ft.LNA())
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: ft.LNA(closure="normal"), "takes no closure"),
+        (lambda: ft.Gaussian(closure="Normal"), 'Did you mean "normal"'),
+        (lambda: ft.Gaussian(order=3), "Name a closure"),
+        (lambda: ft.solve(DIMERS, ft.Experiment([1]), method=ft.LNA), "method must be"),
+    ],
+)
+def test_bad_settings(make, message):
+    with pytest.raises(ft.InputError, match=message):
+        make()
