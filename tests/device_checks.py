@@ -92,6 +92,28 @@ def _gradient(device, kernel):
     return torch.autograd.grad(information.sum(), given)[0]
 
 
+def _moments(method, reactions, device, kernel):
+    laws = {"a": ft.CIR("k", "v", 0.5)}
+    model = ft.Model(
+        reactions, {"k": 2, "v": 0.4}, inputs={"u": 0.2}, extrinsic=laws, initial=ft.Stationary()
+    )
+    k = torch.tensor([2.0, 3.0], dtype=torch.float64, device=device, requires_grad=True)
+    experiment = ft.Experiment([0.3, 0.9], 1, ["C"], {"u": ft.Steps({0: 1, 0.5: 0.1})})
+    information = ft.fisher(
+        model, experiment, {"k": k}, method=method(kernel=kernel), device=device
+    )
+    return torch.cat([information.detach().flatten(), *torch.autograd.grad(information.sum(), k)])
+
+
+def _mixture(device, kernel):
+    model = ft.Model([" -> X; a", "X -> ; X"], {"v": 0.1}, extrinsic={"a": ft.Static(1, "v")})
+    options = _on(device, ft.Automatic(kernel))
+    experiment = ft.Experiment([0.5], 1, ["X"])
+    return ft.solve(model, experiment, **options).variance("X") + ft.fisher(
+        model, experiment, **options
+    )
+
+
 FEATURES = {
     "solve": _solve,
     "fisher": lambda device, kernel: ft.fisher(
@@ -105,4 +127,12 @@ FEATURES = {
     "radau": partial(_varying, ft.ShiftInvert),
     "bursts at rest": _bursts_at_rest,
     "gradient": _gradient,
+    "cumulants": partial(_moments, ft.SampleMoments, [" -> C; a * u", "C -> ; C"]),
+    "dense": partial(_moments, ft.Gaussian, [" -> N; 1e3 * a * u", "N -> C; 1e4 * N", "C -> ; C"]),
+    "closure": partial(
+        _moments,
+        partial(ft.Gaussian, closure="lognormal"),
+        [" -> C; 9 * a * u", "C -> ; 4 * C + C^2"],
+    ),
+    "mixture": _mixture,
 }

@@ -21,44 +21,9 @@ STL1 = ft.Model(
         " -> RNA; kr1 * G1 + kr2 * G2 + kr3 * G3 + kr4 * G4",
         "RNA -> ; g * RNA",
     ],
-    dict(
-        zip(
-            [
-                "t0",
-                "k12",
-                "k21o",
-                "k21i",
-                "k23",
-                "k32",
-                "k34",
-                "k43",
-                "kr1",
-                "kr2",
-                "kr3",
-                "kr4",
-                "g",
-            ],
-            map(
-                float,
-                [
-                    "4.8416",
-                    "753.52",
-                    "79198",
-                    "2.8557",
-                    "0.39852",
-                    "2.8594",
-                    "0.78228",
-                    "0.37263",
-                    "0.070724",
-                    "0.34795",
-                    "68.515",
-                    "5.6187",
-                    "0.23021",
-                ],
-            ),
-            strict=True,
-        )
-    ),
+    {"t0": 4.8416, "k12": 753.52, "k21o": 79198, "k21i": 2.8557, "g": 0.23021}
+    | {"k23": 0.39852, "k32": 2.8594, "k34": 0.78228, "k43": 0.37263}
+    | {"kr1": 0.070724, "kr2": 0.34795, "kr3": 68.515, "kr4": 5.6187},
     definitions={
         "s": "max(0, t - t0)",
         "u": "(1 - exp(-0.00414 * s)) * exp(-0.426 * s)",
@@ -87,7 +52,7 @@ def _signal(s):
 
 
 def _stl1(t, theta):
-    t0, k12, k21o, k21i, k23, k32, k34, k43, *made, g = theta
+    t0, k12, k21o, k21i, g, k23, k32, k34, k43, *made = theta
     k21 = k21o * (1 - k21i * _signal(t - t0)) if t > t0.real else k21o
     return [k12, k23, k34], [k21 if k21.real > 0 else 0, k32, k43], made, g
 
@@ -123,15 +88,32 @@ def _solve(rates, theta, times, size, kinks):
     def generator(t):
         return sum(w * part for w, part in zip(weights(t), parts, strict=True))
 
+    def jacobian(t):
+        a = generator(t)
+        return (
+            sp.block_array([[a.real, None], [1e20 * a.imag, a.real]], format="csc")
+            if stepped
+            else a
+        )
+
     rest = sp.lil_array(generator(0))
     rest[0] = 1
     y = sp.linalg.spsolve(sp.csc_array(rest), np.eye(1, states * size)[0].astype(rest.dtype))
     found = {0: np.concatenate([y.real, 1e20 * y.imag]) if stepped else y}
     edges = sorted({*times, *kinks})
     for begin, end in pairwise(edges):
-        options = {"rtol": 1e-8, "atol": 1e-12}
-        options["jac"] = lambda t, _: sp.block_diag([generator(t).real] * (1 + stepped), "csc")
-        found[end] = solve_ivp(slope, (begin, end), found[begin], "Radau", **options).y[:, -1]
+        # Time runs from each edge, where the first steps are too short to add to a clock.
+        path = solve_ivp(
+            lambda t, y, begin=begin: slope(begin + 1e-12 + t, y),
+            (0, end - begin),
+            found[begin],
+            "Radau",
+            jac=lambda t, _, begin=begin: jacobian(begin + 1e-12 + t),
+            rtol=1e-7,
+            atol=1e-11,
+        )
+        assert path.success, path.message
+        found[end] = path.y[:, -1]
     return np.array([found[t].reshape(-1, states, size).sum(1)[-1] for t in times])
 
 

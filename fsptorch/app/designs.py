@@ -40,7 +40,10 @@ class Template:
 
     def __call__(self, /, **settings: float) -> Experiment:
         """The experiment at those settings."""
-        inputs = {name: signal(settings) for name, signal in self._inputs.items()}
+        inputs = {}
+        for name, signal in self._inputs.items():
+            with located(f'input "{name}"'):
+                inputs[name] = signal(settings)
         times, cells = ([formula(settings) for formula in f] for f in (self._times, self._cells))
         return Experiment(times, cells, self._observe, inputs)
 

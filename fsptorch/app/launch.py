@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from fsptorch.engine.devices import as_device
+from fsptorch.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,15 @@ def launch(name: str) -> Iterator[Launch]:
     if not (dist.is_available() and dist.is_torchelastic_launched()):
         yield Launch(as_device(name))
         return
+    if name.startswith("cuda:") and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise InputError(f'every process would take "{name}". Use --device cuda for one card each.')
     device = as_device(f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" else name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     # Gloo carries the messages even between GPUs: it notices a lost process at once.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    # So a process that is only slow may be waited for.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(days=1))
     try:
         yield Launch(device, dist.group.WORLD)
     finally:

@@ -57,7 +57,7 @@ class Drive:
         for stretch in stretches:
             experiment = stretch.experiment
             if problem.model.odes and experiment not in upstreams:
-                upstreams[experiment] = Upstream(problem, experiment, samples, False)
+                upstreams[experiment] = Upstream(problem, experiment, samples)
             pieces, upstream = experiment.pieces(stretch.start), upstreams.get(experiment)
             exposures.append(Exposure(experiment, pieces, stretch.start, stretch.end, upstream))
         return cls(problem, exposures, samples)

@@ -35,7 +35,7 @@ class Tape:
         self._inputs: list[Tensor] = []
         self._weights: list[Tensor] = []
         if torch.is_grad_enabled():
-            self._weights = _weights(problem, experiments)
+            self._weights, self._fingerprint = _probe(problem, experiments)
             given = [variable.tensor() for e in experiments for variable in e.tracked]
             self._inputs = [values, *given, *self._weights]
         self.wanted = any(tensor.requires_grad for tensor in self._inputs)
@@ -50,6 +50,13 @@ class Tape:
     def _pull(
         self, slope: Tensor, build: Callable[[Setup], System], loss_of: LossOf
     ) -> list[Tensor]:
+        weights, fingerprint = _probe(self.problem, self.experiments)
+        same = [*map(id, weights)] == [*map(id, self._weights)]
+        if not (same and all(map(torch.equal, fingerprint, self._fingerprint))):
+            raise InputError(
+                "a function in the model or an input has changed since the solve, so the gradient "
+                "would be wrong. In a loop, bind its variables, as in lambda t, i=i: ..."
+            )
         values = self.problem.batch.values.clone().requires_grad_(self._inputs[0].requires_grad)
         problem = replace(self.problem, batch=replace(self.problem.batch, values=values))
         system, leaves = build(problem), [values]
@@ -70,7 +77,8 @@ class Tape:
             (number, samples), experiment = task, experiments[task[0]]
             own = [values, *(variable.source[0] for variable in experiment.tracked), *self._weights]
             own = [leaf for leaf in own if leaf.requires_grad]
-            if not (own and slope[samples, number].any()):
+            # A slope of 0 on the states at hand may hide one on others, which the pass finds out.
+            if not own or not (len(experiments) == 1 or slope[samples, number].any()):
                 return []
             loss = loss_of(slope[samples, number], experiment, samples)
             return list(zip(own, Reversal(system, experiment, samples, own).run(loss), strict=True))
@@ -84,26 +92,53 @@ class Tape:
             raise ModelError(
                 "the gradient is not finite: a rate is not differentiable at these values."
             )
-        return list(totals.values())
+        every, count = list(totals.values()), len(totals) - len(weights)
+        return [*every[:count], *_direct(weights, every[count:])]
 
 
-def _weights(problem: Setup, experiments: Sequence[Experiment]) -> list[Tensor]:
-    """The trainable tensors inside the user's functions, found by calling those."""
+def _probe(problem: Setup, experiments: Sequence[Experiment]) -> tuple[list[Tensor], list[Tensor]]:
+    """The trainable tensors inside the user's functions, and a fingerprint of those functions."""
     model = problem.model
-    curves = {s for e in experiments for s in e.inputs.values() if isinstance(s, Curve)}
+    curves = dict.fromkeys(
+        s for e in experiments for s in e.inputs.values() if isinstance(s, Curve)
+    )
     if not (model.functions or curves):
-        return []
-    one = problem.batch.values.new_ones(1, 1)
+        return [], []
+    points = problem.batch.values.new_tensor(np.geomspace(0.01, 1e4, 25)[:, None])
     names = [*model.variables, *model.parameters, *model.inputs, *model.odes, "t"]
     expressions = [r.propensity for r in model.reactions] + [
         r.burst[1] for r in model.reactions if r.burst
     ]
-    expressions += [e for law in model.extrinsic.values() for e in law.formulas]
-    with Trainables() as trainables:
-        model.evaluate([*expressions, *model.odes.values()], dict.fromkeys(names, one))
-        for curve in curves:
-            curve.function(one)
-    return list(trainables.found.values())
+    with torch.enable_grad():
+        with Trainables() as trainables:
+            values = model.evaluate(
+                [*expressions, *model.odes.values(), *model.definitions.values()],
+                dict.fromkeys(names, points),
+            )
+            values += [curve.function(points) for curve in curves]
+        weights, moving = (
+            list(trainables.found.values()),
+            [v.sum() for v in values if v.requires_grad],
+        )
+        if moving:
+            values += torch.autograd.grad(
+                moving, weights, retain_graph=True, materialize_grads=True
+            )
+    return weights, [value.detach().nan_to_num() for value in values]
+
+
+def _direct(weights: Sequence[Tensor], totals: Sequence[Tensor]) -> Sequence[Tensor]:
+    """If one weight is made from another, take out the part that autograd will pass on itself."""
+    made, direct = [i for i, weight in enumerate(weights) if not weight.is_leaf], totals
+    for _ in made:
+        passed = {
+            i: torch.autograd.grad(weights[i], weights, direct[i], True, materialize_grads=True)
+            for i in made
+        }
+        direct = [
+            total - sum(passed[i][j] for i in made if i != j) for j, total in enumerate(totals)
+        ]
+    return direct
 
 
 class _Solved(torch.autograd.Function):

@@ -16,14 +16,20 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fsptorch.engine.operator import Floats, Ints, Mask
-from fsptorch.errors import LimitError
+from fsptorch.errors import InputError, LimitError
 
 PRECISION = 1e-13  # Of a landmark's time, relative to the latest time.
 SMOOTH, KINK, JUMP = range(3)
 _SCAN = 512
 _MOST_POINTS = 400_000  # For one member.
-_SUMS = {"add", "sub", "rsub"}
-_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+_SUMS = {"add", "sub", "rsub", "subtract"}
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "not_equal"}
+_COMPARISONS |= {"less", "less_equal", "greater", "greater_equal"}
+_EXTREMES = {"min", "max", "minimum", "maximum", "fmin", "fmax"}
+_EXTREMES |= {"clip", "clamp", "clamp_min", "clamp_max"}
+_AT_ZERO = dict.fromkeys(["abs", "absolute", "relu", "leaky_relu"], KINK)
+_AT_ZERO |= dict.fromkeys(["sign", "sgn", "signbit", "heaviside"], JUMP)
+_OPAQUE = {"numpy", "array", "tolist", "bucketize", "searchsorted", "isclose", "long", "int"}
 _WHOLE = {"floor": 0.0, "ceil": 0.0, "trunc": 0.0, "round": 0.5}
 
 
@@ -33,16 +39,19 @@ class Watch(TorchFunctionMode):
     Attributes:
         parts: Each as its values, (time, n); its kind; and whether all whole numbers are zeros.
         terms: The terms of its sums, each (time, n).
+        opaque: An operation that was used, if it can hide a narrow feature.
     """
 
     def __init__(self, times: int) -> None:
         super().__init__()
-        self.times = times
+        self.times, self.opaque = times, ""
         self.parts: list[tuple[Tensor, int, bool]] = []
         self.terms: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "").strip("_")
+        if name in _OPAQUE and any(getattr(a, "shape", ())[:1] == (self.times,) for a in args):
+            self.opaque = name
         others = [
             v for v in (*args[1:], *(kwargs or {}).values()) if isinstance(v, Tensor | float | int)
         ]
@@ -57,20 +66,11 @@ class Watch(TorchFunctionMode):
                 for a in args
                 if isinstance(a, Tensor) and a.shape[:1] == (self.times,) and a.ndim > 1
             ]
-        elif name in _COMPARISONS or name in (
-            "minimum",
-            "maximum",
-            "min",
-            "max",
-            "clamp",
-            "clip",
-            "clamp_min",
-            "clamp_max",
-        ):
+        elif name in _COMPARISONS | _EXTREMES:
             for other in others if args[0].is_floating_point() else ():
                 self._note(args[0] - other, JUMP if name in _COMPARISONS else KINK)
-        elif name in ("abs", "relu", "leaky_relu", "sign", "heaviside"):
-            self._note(args[0], JUMP if name in ("sign", "heaviside") else KINK)
+        elif name in _AT_ZERO:
+            self._note(args[0], _AT_ZERO[name])
         elif name in _WHOLE:
             self._note(args[0] + _WHOLE[name], JUMP, True)
         elif name in ("remainder", "mod", "fmod", "floordiv", "floor_divide"):
@@ -139,6 +139,11 @@ def scan(
         sizes = [len(grid) for grid in grids]
         watch = Watch(sum(sizes))
         values = rates(np.arange(len(grids)).repeat(sizes), np.concatenate(grids), watch)
+        if watch.opaque and not all(map(len, kinks)):
+            raise InputError(
+                f"a function uses `{watch.opaque}`, which could hide a short pulse. Use ft.Ramp or "
+                "ft.Steps, or name the times at which it turns in ft.Curve(function, kinks=[...])."
+            )
         parts, kinds, periodic = watch.columns(values)
         numbers = np.nan_to_num(parts.numpy(force=True))
         labels = np.split(

@@ -39,9 +39,9 @@ class Reversal:
         self.members, self.variables, self.upstream = np.arange(len(samples)), list(variables), None
         if problem.model.odes:
             # Its knots stand in for it, so that its long graph is gone through only once.
-            self.upstream = Upstream(problem, experiment, samples, True)
-            self._knots = self.upstream.knots
-            self.upstream.knots = [knot.detach().requires_grad_() for knot in self._knots]
+            self.upstream = Upstream(problem, experiment, samples)
+            for knot in self.upstream.knots:
+                knot.requires_grad_()
             self.variables += self.upstream.knots
         self.gradients = [torch.zeros_like(variable) for variable in self.variables]
 
@@ -79,10 +79,8 @@ class Reversal:
             )
         self.system.pull_start(opening, first, self.adjoint, self.collector)
         if self.upstream:
-            count = len(self.variables) - len(self._knots)
-            pairs = zip(self._knots, self.gradients[count:], strict=True)
-            with torch.enable_grad():
-                self._collect(sum((knot * gradient).sum() for knot, gradient in pairs))
+            count = len(self.variables) - len(self.upstream.knots)
+            self.upstream.pull(self.gradients[count:], self._collect)
             return self.gradients[:count]
         return self.gradients
 

@@ -1,6 +1,6 @@
 """A model's ODEs under one experiment, solved by torchdiffeq with their sensitivities."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from fsptorch.dynamics.jets import Conditions, formula_of, jets
-from fsptorch.dynamics.landmarks import PRECISION, Watch, scan
+from fsptorch.dynamics.landmarks import JUMP, PRECISION, Watch, scan
 from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import checkpoint
-from fsptorch.errors import LimitError
+from fsptorch.errors import InputError, LimitError
 from fsptorch.protocol.experiment import Experiment
 
 _MOST_STEPS = 5000  # Between two switches.
@@ -25,30 +25,45 @@ class Upstream:
         problem: The model and its parameters.
         experiment: The inputs.
         samples: Ascending.
-        graph: Whether the knots are to be differentiable.
 
     Attributes:
         knots: The times, (knot,); the values and their rates, (knot, sample, ode, 1 + free).
     """
 
-    def __init__(self, problem: Setup, experiment: Experiment, samples: Ints, graph: bool) -> None:
-        self.problem, self.experiment, self.samples, self.graph = (
-            problem,
-            experiment,
-            samples,
-            graph,
-        )
+    @torch.no_grad()
+    def __init__(self, problem: Setup, experiment: Experiment, samples: Ints) -> None:
+        self.problem, self.experiment, self.samples = problem, experiment, samples
         self.model, self.like = problem.model, problem.batch.values.detach()
         self._formulas = [formula_of(self.model, rate) for rate in self.model.odes.values()]
-        with torch.set_grad_enabled(graph):
-            y = self.like.new_zeros(len(samples), len(self.model.odes), 1 + len(problem.free))
-            y[..., 0] = y.new_tensor(self.model.ode_start)
-            parts = [self._settle(y) if self.model.stationary else y]
-            knots = []
-            for pieces, begin, end in self._spans():
-                knots.append(self._solve(pieces, begin, end, parts[-1]))
-                parts.append(knots[-1][1][-1])
-            self.knots = [torch.cat(each) for each in zip(*knots, strict=True)]
+        self._size = self.like.new_ones(len(samples), len(self.model.odes), 1)
+        while True:  # Until the tolerance suits each quantity's own units.
+            y, self._parts = self._start(), []
+            for span in self._spans():
+                self._parts.append(self._solve(*span, y))
+                y = self._parts[-1][1][-1]
+            self.knots = [torch.cat(each) for each in zip(*self._parts, strict=True)]
+            peak = self.knots[1].abs().amax((0, 3))[..., None]
+            if not (small := (peak > 1e-200) & (peak < 1e-2 * self._size)).any():
+                break
+            self._size = peak.where(small, self._size)
+
+    def _start(self) -> Tensor:
+        y = self.like.new_zeros(len(self.samples), len(self.model.odes), 1 + len(self.problem.free))
+        y[..., 0] = y.new_tensor(self.model.ode_start)
+        return self._settle(y) if self.model.stationary else y
+
+    @torch.enable_grad()
+    def pull(self, slopes: Sequence[Tensor], collect: Callable[..., Tensor]) -> None:
+        """Pass gradients in the knots on to the variables, with the graph of one span at a time."""
+        sizes, adjoint = [len(part[0]) for part in self._parts], torch.zeros_like(self.knots[1][0])
+        shares = zip(*(slope.split(sizes) for slope in slopes), strict=True)
+        for span, part, own in list(zip(self._spans(), self._parts, shares, strict=True))[::-1]:
+            y = part[1][0].clone().requires_grad_()
+            knots = self._solve(*span, y)
+            gain = sum((knot * slope).sum() for knot, slope in zip(knots, own, strict=True))
+            adjoint = collect(gain + (knots[1][-1] * adjoint).sum(), y)
+            del knots, gain
+        collect((self._start() * adjoint).sum())
 
     def at(self, sample: Ints, t: Tensor) -> Tensor:
         """(n, ode, 1 + free), for samples and times (n,)."""
@@ -96,7 +111,15 @@ class Upstream:
         if begin == end or not self.experiment.varies(self.model, pieces):
             return self.like.new_zeros(0)
         with torch.no_grad():
-            fences = scan(levels, np.array([[begin, end]]), [self.experiment.kinks])[0].fences
+            found = scan(levels, np.array([[begin, end]]), [self.experiment.kinks])[0]
+        fences, watch = found.fences, Watch(2)
+        if found.jumps.any() and torch.is_grad_enabled():
+            levels(np.arange(2), np.array([begin, end]), watch)
+        if any(kind == JUMP and part.requires_grad for part, kind, _ in watch.parts):
+            raise InputError(
+                "with odes, there is no gradient in the time at which a function jumps. "
+                "Make the jump with ft.Steps."
+            )
         return self.like.new_tensor(fences[(fences > begin) & (fences < end)])
 
     def _rates(self, pieces: Mapping[str, int], t: Tensor, y: Tensor) -> Tensor:
@@ -108,7 +131,7 @@ class Upstream:
         conditions = Conditions(
             self.model, problem.batch, problem.free, sample, given, flat[..., 1:]
         )
-        return torch.cat(jets(conditions, self._formulas, self.graph), 1).view_as(y)
+        return torch.cat(jets(conditions, self._formulas, torch.is_grad_enabled()), 1).view_as(y)
 
     def _solve(
         self, pieces: Mapping[str, int], begin: Tensor, end: Tensor, y: Tensor
@@ -135,7 +158,9 @@ class Upstream:
             "max_num_steps": _MOST_STEPS,
         }
         try:
-            last = odeint(slope, y, interval, rtol=rtol, atol=rtol * 1e-3, options=options)[-1]
+            last = odeint(
+                slope, y, interval, rtol=rtol, atol=rtol * 1e-3 * self._size, options=options
+            )[-1]
         except AssertionError:
             reached = begin + length * (steps[-1][0] if steps else 0)
             raise LimitError(

@@ -12,7 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsptorch.engine.kernels.lanes import add_rest, fma, load, load_first, splat, store
+from fsptorch.engine.kernels.lanes import (
+    add_abs,
+    add_rest,
+    fma,
+    load,
+    load_first,
+    splat,
+    store,
+    total,
+)
 from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.engine.threads import share
 
@@ -68,6 +77,7 @@ def _eliminate(
 ) -> None:
     rows, one = len(source), splat(1.0, like)
     origin = np.cumsum(last - first + 1) - last - 1  # The rate from j to i is at origin[i] + j.
+    entering, zero = np.empty(rows, np.int64), splat(0.0, like)
     for g in chosen:
         band, x = np.zeros((origin[-1] + rows, len(like))), result[g]
         leak, pivot = np.zeros((2, rows, len(like)))
@@ -77,21 +87,27 @@ def _eliminate(
                 at = origin[i] + source[i, e]
                 store(band, at, fma(one, load(tables[g], slot[i, e], like), load(band, at, like)))
         for k in range(rows):
-            total = load(leak, k, like)
+            out = load(leak, k, like)
             for i in range(k + 1, last[k] + 1):
-                total = fma(one, load(band, origin[i] + k, like), total)
-            store(pivot, k, total)
+                out = fma(one, load(band, origin[i] + k, like), out)
+            store(pivot, k, out)
             # What enters k now goes straight on, in the shares in which it would have left.
             _divide(leak, k, pivot, k)
+            count = 0  # With bursts, the band is wide but few of these are anything.
             for j in range(k + 1, last[k] + 1):
+                entering[count] = j
+                count += total(add_abs(zero, load(band, origin[k] + j, like))) > 0
+            for j in entering[:count]:
                 _add_product(leak, j, leak, k, band, origin[k] + j, like)
             for i in range(k + 1, last[k] + 1):
-                _divide(band, origin[i] + k, pivot, k)
-                _add_product(x, i, band, origin[i] + k, x, k, like)
-                for j in range(k + 1, last[k] + 1):
-                    _add_product(
-                        band, origin[i] + j, band, origin[i] + k, band, origin[k] + j, like
-                    )
+                if total(add_abs(zero, load(band, origin[i] + k, like))) > 0:
+                    _divide(band, origin[i] + k, pivot, k)
+                    _add_product(x, i, band, origin[i] + k, x, k, like)
+                    for n in range(count):
+                        j = entering[n]
+                        _add_product(
+                            band, origin[i] + j, band, origin[i] + k, band, origin[k] + j, like
+                        )
         for k in range(rows - 1, -1, -1):
             for j in range(k + 1, last[k] + 1):
                 _add_product(x, k, band, origin[k] + j, x, j, like)

@@ -56,7 +56,8 @@ class Outlook:
         goal, pace = np.minimum(self.ahead[:, 0], self.clear), np.minimum(pace, self.clear)
         with np.errstate(all="ignore"):
             part = goal / np.ceil(goal / pace)
-        furthest = np.where(self.ahead <= pace[:, None], self.ahead, 0).max(1)
+        within = (self.ahead <= pace[:, None]) & np.isfinite(self.ahead)
+        furthest = np.where(within, self.ahead, 0).max(1)
         return np.where(self.ahead[:, 0] <= pace, furthest, part)
 
 

@@ -41,11 +41,11 @@ def _limit(operator: Operator, z: Tensor, first: int) -> Tensor:
         for _ in range(_STEPS):  # Solving for the change also corrects the last step's rounding.
             change = torch.linalg.lu_solve(*factors, operator @ z)
             z = z + change
-        allowed = (1e-12 + 100 * ROUNDING * wait * fastest)[:, None]
+        allowed = (1e-12 + 100 * ROUNDING * wait * fastest).clamp_max(1e-6)[:, None]
         size = z.detach().abs().sum(2) + (operator.floor or 0)
         restless = ~(change.detach().abs().sum(2) <= allowed * size).all(1)
         if not restless.any():
             return z
         wait = wait.where(~restless, 30 * wait)
-        for member in (restless & (wait * fastest > 1e12)).nonzero()[:1, 0].tolist():
+        for member in (restless & (wait * fastest > 1e13)).nonzero()[:1, 0].tolist():
             raise Unbounded(first + member)

@@ -1,89 +1,106 @@
 """Where the mean counts come to rest, from far and wide. A mode may lie behind a deep valley."""
 
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.engine.operator import Floats
-from fsptorch.errors import ModelError
+from fsptorch.fsp.lattice import Counts
 from fsptorch.fsp.moves import Moves
 from fsptorch.fsp.rates import move_rates
 
 _STARTS = 24
 _FARTHEST = 1e5
-_ENDLESS = 1e10
-_MOST_EVALUATIONS = 2500
+ENDLESS = 1e10
+_MOST_STEPS = 600
+
+Rates = Callable[[Floats], Floats]
 
 
-def attractors(moves: Moves, conditions: Conditions) -> Floats:
-    """(matrix, point, species). Empty if the rates are linear and stable, or never come to rest.
+def attractors(moves: Moves, conditions: Conditions, first: Counts, probability: Floats) -> Floats:
+    """(matrix, point, species), given the start. Empty if the rates are linear and stable.
 
-    Raises:
-        ModelError: If the counts can grow without bound.
+    A count that grows without bound ends above `ENDLESS`.
     """
     count, size = len(conditions.sample), len(moves.model.species)
     matrix = np.arange(count).repeat(_STARTS)
 
     def rates(x: Floats) -> Floats:
-        return move_rates(moves, conditions, matrix, x.reshape(-1, size).clip(min=0))
+        """For (..., point, species)."""
+        flat = x.reshape(-1, size).clip(min=0)
+        found = move_rates(moves, conditions, np.resize(matrix, len(flat)), flat)
+        return found.reshape(*x.shape[:-1], len(moves))
 
-    starts = _far_states(moves, rates, len(matrix))
-    if not moves or _plain(moves, rates, starts):
+    if not moves:
         return np.zeros((count, 0, size))
-    from scipy.integrate import LSODA  # Slow to import, and seldom needed.
-
-    horizon = 100 * _ENDLESS / rates(starts)[rates(starts) > 0].min(initial=1e30)
-    path = LSODA(
-        lambda _, x: (rates(x) @ moves.steps).ravel(),
-        0,
-        starts.ravel(),
-        horizon,
-        atol=1e-3,
-        lband=size - 1,
-        uband=size - 1,
-    )
-    while path.status == "running" and path.nfev < _MOST_EVALUATIONS:
-        with warnings.catch_warnings(action="ignore"):
-            path.step()
-        if not path.y.max() < _ENDLESS:
-            point, species = divmod(int(path.y.argmax()), size)
-            raise ModelError(
-                f"there is no stationary distribution: {moves.model.species[species]} can grow "
-                f"without bound {conditions.batch.describe(conditions.sample[matrix[point]])}. "
-                "Give it a decay, or start from counts."
-            )
-    return path.y.reshape(count, _STARTS, size)[:, : _STARTS * (path.status == "finished")]
-
-
-def _far_states(moves: Moves, rates: Callable[[Floats], Floats], count: int) -> Floats:
-    """Repeat each move that can happen a random number of times, which keeps conserved totals."""
-    first, probability = moves.start()
     random = np.random.default_rng(0)
-    x = np.tile(
-        first[random.choice(len(first), _STARTS, p=probability)] * 1.0, (count // _STARTS, 1)
-    )
-    for _ in range(3):
-        for m, step in enumerate(moves.steps):
-            repeats = np.floor(_FARTHEST ** random.uniform(-0.7, 1, _STARTS))
-            most = np.where(step < 0, x // np.abs(step).clip(min=1), np.inf).min(1)
-            x += (np.minimum(np.tile(repeats, count // _STARTS), most) * (rates(x)[:, m] > 0))[
-                :, None
-            ] * step
-    return x
+    chosen = first[random.choice(len(first), _STARTS, p=probability / probability.sum())]
+    flow = _Flow(moves.steps, rates)
+    starts = flow.scattered(np.tile(chosen * 1.0, (count, 1)), random)
+    if flow.plain(starts):
+        return np.zeros((count, 0, size))
+    return flow.follow(starts).reshape(count, _STARTS, size)
 
 
-def _plain(moves: Moves, rates: Callable[[Floats], Floats], x: Floats) -> bool:
-    """Whether the rates are linear, and every count that can rise is drawn back."""
-    here, away = rates(x), np.random.default_rng(0).uniform(0, 50, x.shape)
-    if not np.allclose(here + rates(x + 2 * away), 2 * rates(x + away), rtol=1e-9, atol=0):
-        return False
-    jacobian = np.stack([(rates(x + unit) - here) @ moves.steps for unit in np.eye(x.shape[1])], -1)
-    drift = (here @ moves.steps)[..., None]
-    stuck = np.abs(jacobian @ np.linalg.pinv(jacobian, 1e-13) @ drift - drift).max((1, 2))
-    growth = np.linalg.eigvals(jacobian).real.max(1)
-    return bool(
-        (stuck <= 1e-9 * here.max(1)).all()
-        and (growth <= 1e-9 * np.abs(jacobian).max((1, 2))).all()
-    )
+class _Flow:
+    """The rate equations, in the directions that conservation laws leave free."""
+
+    def __init__(self, steps: Counts, rates: Rates) -> None:
+        self.steps, self.rates = steps, rates
+        self.basis = np.linalg.svd(steps)[2][: np.linalg.matrix_rank(steps)]
+
+    def scattered(self, x: Floats, random: np.random.Generator) -> Floats:
+        """Repeat each move that can happen a random number of times."""
+        for _ in range(3):
+            for m, step in enumerate(self.steps):
+                repeats = np.resize(np.floor(_FARTHEST ** random.uniform(-0.7, 1, _STARTS)), len(x))
+                most = np.where(step < 0, x // np.abs(step).clip(min=1), np.inf).min(1)
+                x += np.outer(np.minimum(repeats, most) * (self.rates(x)[:, m] > 0), step)
+        return x
+
+    def _linearised(self, x: Floats, share: float) -> tuple[Floats, Floats, Floats]:
+        """The rates, the drift and its Jacobian."""
+        nudges = share * (1 + x.T[..., None])
+        found = self.rates(np.concatenate([x[None], x + nudges * np.eye(x.shape[1])[:, None]]))
+        toward = self.steps @ self.basis.T
+        jacobian = np.moveaxis((found[1:] - found[0]) / nudges @ toward, 0, -1) @ self.basis.T
+        return found[0], found[0] @ toward, jacobian
+
+    def plain(self, x: Floats) -> bool:
+        """Whether the rates are linear, and every count that can rise is drawn back."""
+        here, drift, jacobian = self._linearised(x, 1)
+        other = np.roll(x.reshape(-1, _STARTS, x.shape[1]), 1, 1).reshape(x.shape)
+        for far in other, x + np.random.default_rng(0).uniform(0, 100, x.shape):
+            if not np.allclose(here + self.rates(far), 2 * self.rates((x + far) / 2), 1e-9, 0):
+                return False
+        stuck = (jacobian @ np.linalg.pinv(jacobian, 1e-12) @ drift[..., None])[..., 0] - drift
+        growth, fastest = np.linalg.eigvals(jacobian).real.max(1), np.abs(jacobian).max((1, 2))
+        return bool(
+            (np.abs(stuck).max(1) <= 1e-9 * here.max(1)).all() and (growth <= 1e-9 * fastest).all()
+        )
+
+    def follow(self, x: Floats) -> Floats:
+        """By implicit Euler steps, each point with its own length, which any stiffness allows."""
+        identity, last = np.eye(len(self.basis)), np.zeros_like(x)
+        haste, live = self.rates(x).max(1) + 1e-100, np.ones(len(x), bool)
+        for _ in range(_MOST_STEPS):
+            _, drift, jacobian = self._linearised(x, 1e-7)
+            slowest = 1e-13 * np.abs(jacobian).max((1, 2)) + 1e-100
+            haste = np.maximum(haste, slowest)
+            system = haste[:, None, None] * identity - jacobian
+            # A step long enough to turn the determinant would run against an unstable direction.
+            sound = np.linalg.slogdet(system)[0] > 0
+            system[~sound] = identity
+            step = np.linalg.solve(system, drift[..., None])[..., 0] @ self.basis
+            change = (np.abs(step) / (1 + x)).max(1)
+            good = live & sound & (change < 0.5) & (x + step > -1e-3).all(1)
+            back = (step * last / (1 + x) ** 2).sum(1) < 0  # As across a threshold.
+            x[good], last[good] = (x + step)[good].clip(min=0), step[good]
+            live &= ~(good & (change < 1e-5) & (back | (haste <= slowest))) & (x.max(1) < ENDLESS)
+            haste = np.where(
+                live, haste * np.where(good & ~back, (3 * change).clip(0.03, 1), 4), haste
+            )
+            if not live.any():
+                break
+        return x

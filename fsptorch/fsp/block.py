@@ -62,7 +62,7 @@ class Block:
             varying = self.drive.varying(self._build, self.drive.spans[:, 0], np.zeros(len(matrix)))
         integrator, room = problem.method.integrator, problem.budget.room
         self.march = March(start.z, times, integrator, problem.step_tolerance, room, varying)
-        self.states, self.peak = start.states, 0
+        self.states, self._inner, self.peak = start.states, len(start.states), 0
         self._forecast_due, self._boldness = _FORECAST_WORK, 1.0
         self._first_guess()
 
@@ -84,7 +84,7 @@ class Block:
 
             before = self._occupancy(attempt.members)
             outputs = march.accept(attempt, good)
-            march.z[:, inner:] = 0
+            march.z[attempt.members[good], inner:] = 0
             self.loss[attempt.members[good]] = loss[attempt.last[good]]
             if len(outputs):
                 member = attempt.members[attempt.owner]
@@ -205,13 +205,17 @@ class Block:
         if self.problem.on_states:
             self.problem.on_states(inner)
         self.space = StateSet(self.problem.moves, inner, self.loss.device)
+        before, self._inner = self._inner, self.space.inner
         self.inner_states = self.space.states[: self.space.inner]
         self.operator, faults = build_operator(self.space, self._conditions(0))
         self.faults = [(fault, np.arange(len(self.matrix)), self.matrix) for fault in faults]
         if self.march.varying:
             self.march.varying.rate[:] = -self.operator.spectrum[0] / 2
         old = self.march.z
-        rows = torch.from_numpy(locate(self.inner_states, self.states)).to(old.device)
+        places = locate(self.space.states, self.states)
+        # Between steps the halo holds only the sensitivities from a jump, which stay in it.
+        places[:before][places[:before] >= self.space.inner] = -1
+        rows = torch.from_numpy(places).to(old.device)
         self.loss += loss_of(old[:, rows < 0], self.problem.faintest)
         self.states, self.peak = self.space.states, max(self.peak, len(self.space.states))
         self.march.z = old.new_zeros(len(old), len(self.states), old.shape[2])

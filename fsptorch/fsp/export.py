@@ -73,7 +73,7 @@ def generator(
         np.arange(len(batch)),
         Experiment([max(at, *experiment.times)], inputs=experiment.inputs),
     )
-    upstream = Upstream(problem, until, samples, False) if model.odes else None
+    upstream = Upstream(problem, until, samples) if model.odes else None
     exposure = Exposure(experiment, experiment.pieces(at), experiment.start, at, upstream)
     drive = Drive(problem, [exposure], samples)
     first = initial(problem, drive)

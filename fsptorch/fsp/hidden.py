@@ -95,7 +95,7 @@ def _static(law: Static, n: str, spread: Floats, fineness: float) -> _Parts:
     def log_weight(spread: Tensor, count: Tensor) -> Tensor:
         z = spacing * (count - middle)
         u = z * spread.log1p().sqrt()
-        return (u - u.expm1()) / spread if gamma else -(z**2) / 2
+        return (u - u.expm1()) / spread if gamma else (-(z**2) / 2).expand_as(u)
 
     node = f"exp({sigma_text} * {spacing} * ({n} - {middle}))"
     relative = node if gamma else f"{node} / sqrt(1 + {law.spread.text})"

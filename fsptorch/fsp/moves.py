@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -43,17 +44,24 @@ class Moves(list[Move]):
         wanted: The species that are asked about, by default all. One that neither is nor
             influences any of them stays at 0, which can spare a whole dimension.
         hidden: The species that stand for extrinsic rates.
+        reach: Bursts of this size are followed, however unlikely.
 
     Attributes:
+        reaching: Gives the same moves with another reach.
         followed: (species,), whether its count is kept.
         changes: (jump, species), of all moves.
         steps: (move, species), each move's least jump, for guessing where probability goes.
     """
 
     def __init__(
-        self, model: Model, batch: Batch, wanted: Mask | None = None, hidden: Sequence[Hidden] = ()
+        self,
+        model: Model,
+        batch: Batch,
+        wanted: Mask | None = None,
+        hidden: Sequence[Hidden] = (),
+        reach: int = 0,
     ) -> None:
-        self.model = model
+        self.model, self.reaching = model, partial(Moves, model, batch, wanted, hidden)
         units = np.array(
             [[bool(r.burst and r.burst[0] == s) for s in model.species] for r in model.reactions]
         )
@@ -75,7 +83,7 @@ class Moves(list[Move]):
             species = np.flatnonzero(needs[reactions].any(0) | (changes[r] < 0))
             jumps = changes[r, None]
             if units[r].any():
-                sizes = np.arange(_largest_burst(model, r, batch) + 1)
+                sizes = np.arange(max(_largest_burst(model, r, batch), reach) + 1)
                 jumps = (changes[r] + sizes[:, None] * units[r]).astype(np.int32)
                 sizes, jumps = sizes[jumps.any(1)], jumps[jumps.any(1)]
             self.append(Move(reactions, tuple(species.tolist()), jumps, sizes))

@@ -11,9 +11,9 @@ from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.engine import balance
 from fsptorch.engine.operator import Floats, Operator
-from fsptorch.errors import LimitError, located
+from fsptorch.errors import LimitError, ModelError, located
 from fsptorch.fsp import limits
-from fsptorch.fsp.attractors import attractors
+from fsptorch.fsp.attractors import ENDLESS, attractors
 from fsptorch.fsp.block import Block
 from fsptorch.fsp.growth import predict
 from fsptorch.fsp.lattice import Counts, distinct, locate
@@ -26,6 +26,7 @@ from fsptorch.fsp.states import StateSet
 _EDGE = 1e-4  # Of the leak: the probability that a state on the set's edge may hold.
 _DEEPEST = 1e-220
 _TRANSIENT = 1e-150  # A state with less of the time than this is only passed through.
+_DOUBT = 20_000  # States in which to look for a wall before the counts run away.
 _MOST_WORK = 2e10  # Multiplications, beyond which the limit is reached by waiting.
 
 
@@ -48,12 +49,18 @@ class _Search:
     def __init__(self, problem: Problem, conditions: Conditions, start: Snapshots) -> None:
         self.problem, self.conditions, self.start = problem, conditions, start
         self.edge = _EDGE * problem.leak
-        self.modes = attractors(problem.moves, conditions)
-        self.several = bool((np.ptp(self.modes, axis=1) > 2).any()) if self.modes.size else False
+        self.given = start.z[..., 0].amax(0).cpu().numpy()
+        self.modes = attractors(problem.moves, conditions, start.states, self.given)
+        # The counts may never get to where they would run away, so that is not yet an error.
+        self.endless = bool((self.modes >= ENDLESS).any())
+        apart = np.ptp(self.modes, axis=1).max(0) if self.modes.size else np.zeros(1)
+        self.several = self.endless or bool(apart.max() > 2)
+        if self.several and not self.endless:  # One giant burst may be the way across a valley.
+            self.problem = replace(problem, moves=problem.moves.reaching(int(apart.max())))
 
     def run(self) -> Snapshots:
         start, previous = self.start, None
-        given = start.z[0, :, 0].cpu().numpy()
+        given = self.given
         guess = self._predict(
             start.states, given / self.edge, 0, 0, start.states[given.argmax()], 6000
         )
@@ -62,6 +69,9 @@ class _Search:
             limits.check_block(self.problem, inner, start.sample, start.sample)
             space = StateSet(self.problem.moves, inner, start.z.device)
             operator, time = self._occupation(space, replace(self.conditions, free=()))
+            closed = not operator.table[:, operator.slot[space.inner :], 0].any()
+            if self.endless and not closed and (time is None or len(inner) > _DOUBT):
+                raise self._unbounded()
             if time is None:
                 return self._wait()
             time, inner = time[..., 0], space.states[: space.inner]
@@ -69,7 +79,8 @@ class _Search:
             pressure = self._pressure(space, operator, p, time)
             if pressure.max(initial=0) <= self.edge:
                 now = Snapshots(inner, p[..., None], start.loss, start.sample, start.mark)
-                if not self.several or not pressure.any() or self._settled(previous, now):
+                deepest = self.edge < _DEEPEST or not pressure.any()
+                if not self.several or closed or self._settled(previous, now, deepest):
                     return self._finish(space)
                 # The weights of the modes rest on the valley between them, so go down to it.
                 previous, self.edge = now, min(self.edge, pressure.max()) * 1e-8
@@ -80,6 +91,14 @@ class _Search:
                 space.states, weight, space.inner, guide, centre, max(space.inner, 1500)
             )
             inner = np.concatenate([inner, added])
+
+    def _unbounded(self) -> ModelError:
+        matrix, _, species = np.unravel_index(self.modes.argmax(), self.modes.shape)
+        return ModelError(
+            f"there is no stationary distribution: {self.problem.model.species[species]} can grow "
+            f"without bound {self.problem.batch.describe(self.conditions.sample[matrix])}. "
+            "Give it a decay, or start from counts."
+        )
 
     def _predict(
         self, states: Counts, weight: Floats, closed: int, guide: int, centre: Counts, most: int
@@ -119,11 +138,20 @@ class _Search:
         )
         return pressure.cpu().numpy().max(2, initial=0)
 
-    def _settled(self, previous: Snapshots | None, now: Snapshots) -> bool:
+    def _settled(self, previous: Snapshots | None, now: Snapshots, deepest: bool) -> bool:
         """Whether the set holds every mode, and going deeper has changed nothing."""
         modes = np.unique(self.modes.round().reshape(-1, now.states.shape[1]), axis=0)
         inside = all((np.abs(now.states - x) <= 2 + 0.02 * x).all(1).any() for x in modes)
-        return self.edge < _DEEPEST or (
+        if deepest and not inside:
+            raise (
+                self._unbounded()
+                if self.endless
+                else LimitError(
+                    "the model has several modes, and cells cross between them too seldom to weigh "
+                    "them. Start from counts in the mode that your cells are in."
+                )
+            )
+        return deepest or (
             inside and previous is not None and _apart(previous, now) < self.problem.leak
         )
 

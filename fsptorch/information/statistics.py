@@ -2,7 +2,8 @@
 
 D holds the statistics' derivatives and C their covariance, which in joint cumulants is
 
-    Cov(m_i, m_j) = κ_ij,  Cov(m_i, s_jk) = κ_ijk,  Cov(s_ij, s_kl) = κ_ijkl + κ_ik κ_jl + κ_il κ_jk.
+    Cov(m_i, m_j) = κ_ij,  Cov(m_i, s_jk) = κ_ijk,
+    Cov(s_ij, s_kl) = κ_ijkl + κ_ik κ_jl + κ_il κ_jk.
 
 That is Ruess et al.'s Eq 4, and with the means alone their Eq 3. Without κ_ijk and κ_ijkl it is
 the formula for Gaussian data.
@@ -22,7 +23,7 @@ from fsptorch.dynamics.reversal import Loss
 from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.pivots import whiten
-from fsptorch.model.network import Model
+from fsptorch.moments.conservation import independent
 from fsptorch.moments.method import MomentMethod, SampleMoments
 from fsptorch.moments.monomials import power, up_to
 from fsptorch.moments.sweep import Solver
@@ -50,7 +51,9 @@ def _information(problem: Setup, experiments: Sequence[Experiment], listeners: L
     """For experiments that observe alike."""
     method, free, tape = problem.method, len(problem.free), Tape(problem, experiments)
     assert isinstance(method, MomentMethod)
-    matrix = _independent(problem.model, readout(experiments[0].observe, problem.model.species))
+    matrix = readout(experiments[0].observe, problem.model.species)
+    rows = independent(problem.model, matrix)
+    matrix = matrix[rows if len(rows) else [0]]
     means_only = isinstance(method, SampleMoments) and method.means_only
     per_cell = partial(
         _per_cell, count=len(matrix), free=free, order=method.needs, means_only=means_only
@@ -84,15 +87,6 @@ def _information(problem: Setup, experiments: Sequence[Experiment], listeners: L
         )
 
     return tape.attach(result, solver.system, loss_of)
-
-
-def _independent(model: Model, matrix: Ints) -> Ints:
-    """The observables that conservation laws do not tie to earlier ones; at least one."""
-    states = model.initial.states(model.species)[0]
-    bursts = [[name == r.burst[0] for name in model.species] for r in model.reactions if r.burst]
-    moves = np.vstack([model.stoichiometry, states - states[0], *bursts]) @ matrix.T
-    ranks = [np.linalg.matrix_rank(moves[:, : i + 1]) for i in range(len(matrix))]
-    return matrix[np.flatnonzero(np.diff(ranks, prepend=0))] if ranks[-1] else matrix[:1]
 
 
 @cache

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fsptorch.errors import InputError
+from fsptorch.model.values import as_tensor
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,13 @@ class Function:
                 value = value.squeeze(-1) if value.ndim > len(shape) else value
             else:
                 value = self.body(*arguments)
-            return torch.as_tensor(value, dtype=torch.float64, device=devices[0]).expand(shape)
+            value = torch.as_tensor(value, dtype=torch.float64, device=devices[0]).expand(shape)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(
                 f"{self.name} must map {len(arguments)} tensor(s) of shape {(*shape,)} on "
                 f"{devices[0]} to one of that shape, with torch operations: {error}"
             ) from error
+        return as_tensor(value, self.name, graph=True)
 
 
 class Trainables(TorchFunctionMode):

@@ -130,6 +130,10 @@ class Central(Equations, NonlinearSystem):
         deviations = z[:, self._squares, 0].abs().clamp_min(FLOOR).log() / 2
         return z.abs().sum(2) + (deviations @ self._exponents.T).exp() + FLOOR
 
+    def _flawed(self, z: Tensor) -> Tensor:
+        rows = [*range(1, 1 + len(self.channels.followed)), *self._squares]
+        return (z[:, rows, 0] < -1e-5 * self.scale(z)[:, rows].clamp_min(1)).any(1)
+
     def start(self, drive: Drive) -> Tensor:
         """Z at the model's start."""
         basis = self._basis

@@ -21,6 +21,7 @@ from fsptorch.errors import LimitError, ModelError, UnsuitedError
 from fsptorch.model.expression import Expression
 from fsptorch.model.extrinsic import CIR
 from fsptorch.model.network import Model
+from fsptorch.moments.conservation import substitutes
 from fsptorch.moments.monomials import Power, divisors, minus, power
 from fsptorch.moments.taylor import Arithmetic, NotPolynomial, NotSmooth, Polynomial, Value
 
@@ -71,13 +72,17 @@ class Channels(list[Channel]):
         matrix: (observable, species).
         order: The highest moment that is wanted, or solved for.
         like: A tensor on the device.
+        reduced: Whether to replace species by what conserved totals make them. Otherwise rounding
+            gives a total some variance, which large counts downstream magnify.
 
     Attributes:
+        followed: The variables whose moments are needed.
+        replaced: Other species that are, each as a constant and weights of those.
         powers: For each channel, those in its rate; None if it is no polynomial.
         unclosed: Why the equations do not close, or "" if they do.
     """
 
-    def __init__(self, model: Model, matrix: Ints, order: int, like: Tensor) -> None:
+    def __init__(self, model: Model, matrix: Ints, order: int, like: Tensor, reduced: bool) -> None:
         self.model, self.size, self.like = model, len(model.variables), like
         self.one = power(self.size)
         self.units = [power(self.size, i) for i in range(self.size)]
@@ -88,7 +93,13 @@ class Channels(list[Channel]):
                 if followed & {*channel.moves}:
                     reads = model.closure(channel.rate.names)
                     followed |= {i for i, name in enumerate(model.variables) if name in reads}
-        self.followed = sorted(followed)
+        # What is not observed, and then what is most abundant, is replaced first.
+        start = model.initial.states(model.species)[0][0]
+        species = sorted(
+            followed & {*range(len(start))}, key=lambda i: (not matrix[:, i].any(), start[i])
+        )
+        self.replaced = substitutes(model, species) if reduced else {}
+        self.followed = sorted(followed - {*self.replaced})
         self._take(first)
         self.unclosed, highest = self._closure()
         if any(reaction.burst for reaction in model.reactions):
@@ -128,6 +139,9 @@ class Channels(list[Channel]):
                 mean = self.model.extrinsic[name].formulas[0]
                 arithmetic = Arithmetic(self.one, 1)
                 values[name] = arithmetic.multiply(value, self.evaluate(mean, scope, arithmetic))
+        for i, (constant, weights) in self.replaced.items():
+            terms = {self.one: constant} | {self.units[j]: weight for j, weight in weights.items()}
+            values[self.model.species[i]] = {gamma: one * weight for gamma, weight in terms.items()}
         return values
 
     def evaluate(

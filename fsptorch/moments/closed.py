@@ -103,6 +103,9 @@ class Closed(Equations, LinearSystem):
             Operator.from_entries(self.size, rows, columns, places, self.like[:0]), floor=FLOOR
         )
 
+        first = 1 + sum(sum(alpha) == 1 for alpha in self.rows)
+        own, self._jacobian = (row < first) & (column < first), np.zeros((first, first), np.int64)
+        self._jacobian[row[own], column[own]] = slot[own]
         # Only entries within a loop move an eigenvalue. Scaled by α!, their columns add up to
         # zero where the reactions only convert, which makes Gershgorin's bounds sharp.
         reach = np.eye(self.size, dtype=np.float32)
@@ -147,6 +150,10 @@ class Closed(Equations, LinearSystem):
         hi = (centre + radius).max(1)
         hi = np.where(hi > 1e-13 * np.abs(centre).max(1), hi, 0)
         lo = np.minimum((centre - radius).min(1), 2 * centre.min(1) - hi)
+        if not self.raw and hi.any():  # Every eigenvalue is a sum of those for the means.
+            means = np.linalg.eigvals(values[:, self._jacobian]) * self.seen.degrees.max()
+            lo, hi = -2 * np.abs(means).max(1), means.real.max(1)
+            hi = np.where(hi > -1e-13 * lo, hi, 0)
         return np.stack([np.minimum(lo, -self._slowest), hi])
 
     def start(self, drive: Drive) -> Tensor:

@@ -45,7 +45,13 @@ class Equations(System):
 
     def __init__(self, problem: Setup, channels: Channels, matrix: Ints, order: int) -> None:
         self.problem, self.channels, self.like = problem, channels, channels.like
-        self.matrix = np.pad(matrix, [(0, 0), (0, len(problem.model.extrinsic))])
+        self.matrix = np.pad(matrix * 1.0, [(0, 0), (0, len(problem.model.extrinsic))])
+        offsets = np.zeros(len(matrix))
+        for i, (constant, weights) in channels.replaced.items():
+            offsets += constant * matrix[:, i]
+            self.matrix[:, list(weights)] += np.outer(matrix[:, i], list(weights.values()))
+            self.matrix[:, i] = 0
+        self._offsets = self.like.new_tensor(offsets)
         self.seen = Basis(up_to(len(matrix), order), self.like)
         self.views = [expansion(self.matrix, alpha) for alpha in self.seen]
         self.squares = [self.seen[power(len(matrix), i, i)] for i in range(len(matrix))]
@@ -57,22 +63,27 @@ class Equations(System):
     def observe(self, z: Tensor) -> Tensor:
         """The cumulants, (n, power seen, column), without variances that are only noise."""
         cumulants, gross = self._observe(z)
+        cumulants[:, 1 : 1 + len(self.matrix), 0] += self._offsets
         noise = cumulants[:, self.squares, 0].abs() <= _FAINT + _CANCELLED * gross
         involves = self.like.new_tensor(
             [alpha if sum(alpha) > 1 else (0,) * len(alpha) for alpha in self.seen]
         )
         return cumulants.where((noise.double() @ involves.T == 0)[..., None], 0)
 
-    def check(self, cumulants: Tensor, samples: Ints, times: Sequence[float]) -> None:
+    def check(self, z: Tensor, cumulants: Tensor, samples: Ints, times: Sequence[float]) -> None:
         """Refuse means and covariances that no counts can have; (sample, time, power)."""
         count, flat = len(self.matrix), cumulants.flatten(0, 1)
         pairs = [self.seen[power(count, i, j)] for i in range(count) for j in range(count)]
         covariance, variances = flat[:, pairs].view(-1, count, count), flat[:, self.squares].abs()
         flaw = whiten(covariance, covariance[..., :0], variances + FLOOR, _CANCELLED)[1]
         negative = (flat[:, 1 : 1 + count] < -FLOOR - 1e-6 * variances.sqrt()).any(1)
-        for row in (negative | ~(flaw < 1e-5)).nonzero()[:1, 0].tolist():
-            what = "a mean" if negative[row] else "a covariance"
+        for row in (negative | ~(flaw < 1e-5) | self._flawed(z)).nonzero()[:1, 0].tolist():
+            what = "a mean" if negative[row] else "a mean or a covariance"
             raise self.impossible(what, samples[row // len(times)], times[row % len(times)])
+
+    def _flawed(self, z: Tensor) -> Tensor | bool:
+        """(n,), whether something that is not observed is impossible."""
+        return False
 
     def impossible(self, what: str, sample: int, time: float | None) -> Error:
         """The error for moments that no distribution has."""

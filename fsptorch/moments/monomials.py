@@ -45,7 +45,7 @@ def divisors(alpha: Power) -> list[tuple[Power, int]]:
     return [(b, prod(map(comb, alpha, b))) for b in product(*(range(n + 1) for n in alpha))]
 
 
-def expansion(matrix: Ints, alpha: Power) -> Weights:
+def expansion(matrix: Ints | Floats, alpha: Power) -> Weights:
     """y^α in powers of x, for y = matrix @ x. Cumulants and central moments go the same way."""
     size = matrix.shape[1]
     terms: Weights = {power(size): 1.0}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from math import comb
 
 import numpy as np
@@ -38,7 +39,9 @@ class Solver:
             problem.batch.values.new_zeros(0),
             max(order, self.method.order or 0, self.method.needs),
         )
-        self.channels = channels = Channels(problem.model, matrix, highest, like)
+        self._channels = partial(Channels, problem.model, matrix, highest, like)
+        channels = self._channels(True)
+        channels = self._channels(False) if channels.unclosed and channels.replaced else channels
         if channels.unclosed and not (self.method.closure or self.method.linearised):
             raise UnsuitedError(
                 f"the moment equations do not close: {channels.unclosed}. Name an approximation, "
@@ -55,7 +58,7 @@ class Solver:
         """The equations at that problem's parameters."""
         if self._linear:
             return Closed(problem, *self._arguments, self.method.kernel, self.tree.duration)
-        return Central(problem, *self._arguments, self.method)
+        return Central(problem, self._channels(False), *self._arguments[1:], self.method)
 
     @torch.no_grad()
     def run(self, store: Callable[[Ints, Tensor], None], listeners: Listeners) -> None:
@@ -140,10 +143,8 @@ class _Walk:
                 (c, z[:, times.searchsorted(c.start)].clone()) for c in stretch.branches.values()
             ]
             if stretch.readings:
-                found = equations.observe(
-                    z[:, times.searchsorted(list(stretch.readings))].flatten(0, 1)
-                )
-                found = found.unflatten(0, (count, -1))
-                equations.check(found[..., 0], self.samples, list(stretch.readings))
+                read = z[:, times.searchsorted(list(stretch.readings))].flatten(0, 1)
+                found = equations.observe(read).unflatten(0, (count, -1))
+                equations.check(read, found[..., 0], self.samples, list(stretch.readings))
                 result[:, list(stretch.readings.values())] = found
         return children

@@ -4,6 +4,7 @@ import copy
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -160,8 +161,11 @@ class Ramp(Signal):
 
     def __init__(self, points: Points) -> None:
         super().__init__(*_pairs(points, self))
-        if len(self.times) < 2 or len(set(self.times)) < len(self.times):
-            raise InputError("a Ramp needs two or more points, all at different times.")
+        if len(self.times) < 2:
+            raise InputError("a Ramp needs two or more points.")
+        for time, later in pairwise(self.times):
+            if time == later:
+                raise InputError(f"the ramp has two points at time {time:g}. Keep one of them.")
 
     @property
     def breaks(self) -> tuple[float, ...]:

@@ -32,7 +32,7 @@ def lognormal_mixture(t, m, v, g):
 
 
 def cox(t, m, v, g, r=0.3):
-    """The generating function of a Poisson count whose rate is a CIR process, by its Riccati ODE."""
+    """A Poisson count whose rate is a CIR process, from its generating function."""
     s = np.exp(2j * np.pi * np.arange(128) / 128) - 1
     y, h = np.zeros((2, 128), complex), t / 400
 

@@ -201,3 +201,24 @@ def test_what_is_not_supported_raises_and_is_never_zero():
     delayed = birth_death().replace(reactions=[" -> RNA; 3 * (t > k / 4)", "RNA -> ; g * RNA"])
     with pytest.raises(ft.InputError, match="jumps at a time"):
         ft.fisher(delayed, experiment, {"k": k}).sum().backward()
+
+
+def test_functions_that_hold_tensors():
+    model = ft.Model([" -> X; u", "X -> ; X"], inputs={"u": 0})
+
+    def mean(function, model=model):
+        return ft.solve(model, ft.Experiment([2], inputs={"u": function})).mean("X").sum()
+
+    a = leaf(0.5)
+    b = a.exp()
+    mean(lambda t: a + b + 0 * t).backward()
+    assert float(a.grad) == pytest.approx((1 + np.exp(0.5)) * -np.expm1(-2), rel=1e-6)
+
+    levels, total = torch.ones(2, dtype=torch.float64, requires_grad=True), 0
+    for i in range(2):
+        total += mean(lambda t: levels[i] + 0 * t)  # noqa: B023
+    with pytest.raises(ft.InputError, match="changed since the solve"):
+        total.backward()
+    relay = ft.Model([" -> X; Y", "X -> ; X"], inputs={"u": 0}, odes={"Y": "u - Y"})
+    with pytest.raises(ft.InputError, match="time at which a function jumps"):
+        mean(lambda t: 1.0 * (t > a), relay).backward()

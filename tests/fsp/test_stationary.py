@@ -96,3 +96,50 @@ def test_inputs_rest_and_t_is_held_at_the_start():
 def test_no_stationary_law_is_named(reactions):
     with pytest.raises(ft.ModelError, match="no stationary distribution: X can grow"):
         ft.stationary(ft.Model(reactions, initial={"X": 1}))
+
+
+def one_species(birth, size):
+    """The mean of a birth and death chain in which each molecule decays at rate 1."""
+    n = np.arange(size)
+    log_p = np.append(0, np.cumsum(np.log(birth(n[:-1]) / n[1:])))
+    p = np.exp(log_p - log_p.max())
+    return p @ n / p.sum()
+
+
+def test_a_far_mode_behind_a_threshold():
+    found = ft.stationary(ft.Model([" -> P; 20 + 1000 * (P > 250)", "P -> ; P"])).mean("P")
+    assert float(found) == pytest.approx(
+        one_species(lambda n: 20 + 1000 * (n > 250), 1600), rel=1e-6
+    )
+    with pytest.raises(ft.LimitError, match="too seldom"):
+        ft.stationary(ft.Model([" -> P; 20 + 2000 * (P > 400)", "P -> ; P"]))
+
+
+def test_a_far_mode_of_a_fast_promoter():
+    reactions = [
+        "G -> H; 1000 * G * (P / 130)^4",
+        "H -> G; 1000 * H",
+        " -> P; 10 + 500 * H",
+        "P -> ; P",
+    ]
+    found = ft.stationary(ft.Model(reactions, initial={"G": 1})).mean("P")
+    at_equilibrium = one_species(lambda n: 10 + 500 * n**4.0 / (130**4 + n**4.0), 900)
+    assert float(found) == pytest.approx(at_equilibrium, rel=1e-4)
+
+
+def test_giant_bursts_weigh_the_modes():
+    model = ft.Model([" -> geometric(4) P; 5 + 210 * P^8 / (330^8 + P^8)", "P -> ; P"])
+    p, upward = [1.0], 0.0
+    for n in range(2000):  # What crosses each cut upward comes back by decay.
+        upward = 0.8 * (upward + p[n] * (5 + 210 * n**8 / (330**8 + n**8)))
+        p.append(upward / (n + 1))
+    assert float(ft.stationary(model).mean("P")) == pytest.approx(
+        p @ np.arange(2001) / sum(p), rel=1e-6
+    )
+
+
+def test_a_wall_is_no_runaway_but_a_forgotten_decay_is():
+    walled = ft.stationary(ft.Model([" -> X; (20 - X)^2", "X -> ; X"])).mean("X")
+    assert float(walled) == pytest.approx(one_species(lambda n: (20.0 - n) ** 2, 21), rel=1e-6)
+    with pytest.raises(ft.ModelError, match="X can grow without bound"):
+        ft.stationary(ft.Model(["G -> H; G", "H -> G; H", " -> X; 5 * H"], initial={"G": 1}))

@@ -156,3 +156,30 @@ def test_upstream_odes_start_at_rest_with_their_sensitivities():
 def test_trouble_is_named(options, error, message):
     with pytest.raises(error, match=message):
         ft.solve(ft.Model(**options), ft.Experiment([3]))
+
+
+@pytest.mark.parametrize("unit", [1, 1e-12])
+def test_odes_may_be_in_any_units(unit):
+    model = ft.Model([" -> X; 9 * Y / c", "X -> ; 2 * X"], {"c": unit}, odes={"Y": "c - Y"})
+    found = ft.solve(model, ft.Experiment([3])).mean("X")
+    assert float(found) == pytest.approx(4.5 * np.expm1(-3) ** 2, rel=1e-7)
+
+
+def test_a_function_cannot_hide_a_pulse():
+    def mean(function):
+        return float(
+            ft.solve(
+                ft.Model([" -> X; 100 * u"], inputs={"u": 0}),
+                ft.Experiment([30], inputs={"u": function}),
+            ).mean("X")
+        )
+
+    def table(t):
+        return np.interp(t.numpy(), [1.01, 1.02, 1.03], [0, 1, 0])
+
+    assert mean(lambda t: torch.greater(t, 1.01) * torch.less(t, 1.02)) == pytest.approx(
+        1, rel=1e-6
+    )
+    assert mean(ft.Curve(table, kinks=[1.01, 1.02, 1.03])) == pytest.approx(1, rel=1e-6)
+    with pytest.raises(ft.InputError, match="could hide a short pulse"):
+        mean(table)

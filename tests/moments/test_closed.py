@@ -148,6 +148,25 @@ def test_published_models_agree_with_the_fsp(model):
     torch.testing.assert_close(moments.variance("RNA"), full.variance("RNA"), rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("switching", [10, 1e5])
+@pytest.mark.parametrize("stationary", [False, True])
+def test_a_conserved_total_gains_no_noise_from_rounding(switching, stationary):
+    model = telegraph(k_on=switching, k_off=3 * switching, k_r=4e5, gamma=1)
+    reduced = [
+        " -> G; k_on * (1 - G)",
+        "G -> ; k_off * G",
+        " -> RNA; k_r * G",
+        "RNA -> ; gamma * RNA",
+    ]
+    start = ft.Stationary if stationary else dict
+    models = (
+        model.replace(initial=start({"G_off": 1})),
+        model.replace(reactions=reduced, initial=start()),
+    )
+    experiment = ft.Experiment([1, 3, 30], 1, ["RNA"])
+    assert fim_error(*(ft.fisher(m, experiment, method=ft.SampleMoments()) for m in models)) < 1e-6
+
+
 def test_a_start_from_a_table():
     start = ft.StateTable(
         {"G_off": [1, 0, 0], "G_on": [0, 1, 1], "RNA": [0, 7, 30]}, [0.5, 0.2, 0.3]

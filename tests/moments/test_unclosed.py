@@ -160,9 +160,9 @@ def test_no_closure_is_applied_unasked(model, message):
 
 
 def test_an_impossible_covariance_is_an_error():
-    model = ft.Model(["A + B -> ; A * B", " -> A; 0.1"], initial={"A": 0, "B": 1})
-    with pytest.raises(ft.LimitError, match="approximation gives .* no counts can have, at t"):
-        ft.solve(model, ft.Experiment(np.arange(1, 30)), method=ft.Gaussian(closure="normal"))
+    model = ft.Model(["A + B -> ; 5 * A * B"], initial={"A": 3, "B": 2})
+    with pytest.raises(ft.LimitError, match=r"approximation gives .* no counts can have, at t"):
+        ft.solve(model, ft.Experiment([0.3, 1]), method=ft.Gaussian(closure="normal"))
 
 
 def test_a_threshold_and_a_blow_up_are_refused():
