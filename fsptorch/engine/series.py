@@ -28,7 +28,8 @@ from fsptorch.engine.magnus import Magnus
 from fsptorch.engine.operator import Floats, Ints, Mask
 from fsptorch.engine.weights import series_weights
 
-_MOST_OUTPUTS = 8  # One series serves this many times; more would fall out of cache.
+_OUTPUTS = 8  # One series serves this many times, or as many as keep these numbers in cache:
+_CACHE = 40_000
 _FINEST_CHEBYSHEV = 1e-14  # Its terms cancel, so rounding bars anything finer.
 _FIRST_REACH = 300.0
 _LEAST_REACH = 80.0  # Below this, Chebyshev takes more products per unit time than uniformization.
@@ -55,7 +56,8 @@ class _Series(UsesKernel, Stepper):
         rho = np.where(chebyshev, reach, _UNIFORM_REACH)
         # A positive bound may be far from sharp, and e^{h · hi} magnifies rounding.
         pace = 1 / np.maximum(np.maximum((hi - lo) / (2 * rho), hi / 3), 1e-300)
-        span = outlook.span(np.minimum(pace, outlook.ahead[:, _MOST_OUTPUTS - 1]))
+        outputs = max(_OUTPUTS, _CACHE // (outlook.operator.size * outlook.operator.table.shape[2]))
+        span = outlook.span(np.minimum(pace, outlook.ahead[:, :outputs][:, -1]))
         rho = span * (hi - lo) / 2
         return Offer(span, ROUND + 11 * np.sqrt(rho) + rho * ~chebyshev)
 

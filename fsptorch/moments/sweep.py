@@ -1,8 +1,8 @@
 """Solve the moment equations for all samples, down the tree of protocols."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from math import comb
 
 import numpy as np
@@ -54,6 +54,15 @@ class Solver:
         )
         self.equations = self.system(problem)
 
+    @cached_property
+    def _halves(self) -> list[Equations]:
+        """Only means and covariances need derivatives, and they do not depend on higher orders."""
+        problem, (channels, matrix, order) = self.equations.problem, self._arguments
+        if not (self._linear and channels.affine and problem.free and order > 2):
+            return []
+        low = Closed(problem, channels, matrix, 2, self.method.kernel, self.tree.duration)
+        return [low, self.system(replace(problem, free=()))]
+
     def system(self, problem: Setup) -> Equations:
         """The equations at that problem's parameters."""
         if self._linear:
@@ -62,7 +71,10 @@ class Solver:
 
     @torch.no_grad()
     def run(self, store: Callable[[Ints, Tensor], None], listeners: Listeners) -> None:
-        """Give `store` each group of samples, and its cumulants (sample, reading, ...)."""
+        """Give `store` each group of samples, and its cumulants (sample, reading, ...).
+
+        Those above the second may lack their derivatives.
+        """
         problem, crew = self.equations.problem, listeners.crew
         count, workers = len(problem.batch), problem.budget.workers
         held = self.equations.size * self.tree.breadth * -(-self.tree.stops // 24)
@@ -91,6 +103,11 @@ class Solver:
 
     def _cumulants(self, samples: Ints) -> Tensor:
         try:
+            if len(samples) * self.tree.breadth > 16 and self._halves:
+                low, high = (_Walk(half, self.tree, samples).run() for half in self._halves)
+                cumulants = torch.nn.functional.pad(high, (0, low.shape[3] - 1))
+                cumulants[:, :, : low.shape[2]] = low
+                return cumulants
             return _Walk(self.equations, self.tree, samples).run()
         except Cancellation:
             self._linear = False

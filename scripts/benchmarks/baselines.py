@@ -248,12 +248,12 @@ def calibrate(
     """The fastest setting whose error over the promised one is below 1, and the true answer."""
     boxes = _boxes(job, roomy)
     truth = answer(job, _careful(boxes[-2]), np.inf)
-    box = next(b for b in boxes if excess(answer(job, _careful(b, 1e-7), np.inf), truth) < 0.9)
+    box = next(b for b in boxes if excess(answer(job, _careful(b), np.inf), truth) < 0.9)
     methods = ["RK23", "RK45", "expm_multiply"]
     methods.insert(0 if _narrow(box) else 3, "BDF")
     best, seconds = Setting(box), np.inf
     for method in methods:
-        for tolerance in 10.0 ** -np.arange(3, 10):
+        for tolerance in 10.0 ** -np.arange(3, 11):
             setting, began = Setting(box, method, tolerance), time.perf_counter()
             try:
                 accurate = excess(answer(job, setting, began + seconds), truth) < 1
@@ -263,4 +263,6 @@ def calibrate(
                 best, seconds = setting, taken
             if accurate or method == "expm_multiply":
                 break
+    if seconds == np.inf:
+        raise RuntimeError(f"no baseline is accurate enough on the box {box}")
     return best, truth

@@ -1,9 +1,9 @@
 """Measurements that need a process of their own. Each prints its figures as JSON."""
 
 import json
-import resource
-import sys
+import re
 import time
+from pathlib import Path
 
 import torch
 
@@ -46,9 +46,7 @@ def sweep_bursting(samples: int) -> None:
 
 
 def _report(began: float) -> None:
-    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(
-        json.dumps(
-            {"seconds": seconds, "peak": peak / 2 ** (30 if sys.platform == "darwin" else 20)}
-        )
-    )
+    seconds = time.perf_counter() - began
+    # Linux's own count, since `ru_maxrss` starts from that of the parent process.
+    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    print(json.dumps({"seconds": seconds, "peak": peak / 2**20}))

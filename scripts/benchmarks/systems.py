@@ -51,7 +51,7 @@ def _toggle_rates(counts: np.ndarray, theta: np.ndarray, uv: float) -> list:
 
 def toggle(model: ft.Model) -> System:
     """The toggle switch, as the study file has it or with another start."""
-    return System(lambda: model, _toggle_rates, (170, 130))
+    return System(lambda: model, _toggle_rates, (260, 190))
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ import torch
 
 import fsptorch as ft
 from scripts.benchmarks import baselines, systems
+from scripts.benchmarks.reporters import Reporters
+from tests import ruess
 from tests.catalogue import telegraph, total_error
 
 _MEMORY = 2.0  # GiB, for the toggle study.
@@ -165,6 +167,55 @@ def small() -> Iterator[Row]:
     yield Row("small", f"{scipy / own:.3g}×", "2×", scipy / own >= 2 and error < 1e-6, detail)
 
 
+def dual_reporter(samples: int = 1000, solves: int = 40) -> Iterator[Row]:
+    """The unplanned dual-reporter experiment over a prior, deriving the equations included."""
+    theta = ft.Prior({n: ft.lognormal(ruess.GENE.parameters[n], 2) for n in ruess.FREE}).sample(
+        samples
+    )
+    times, rows = np.arange(30, 301, 30), torch.stack(list(theta.values()), 1).numpy()
+    experiment, hand = ft.Experiment(times, 1, ["P_1", "P_2"]), Reporters(2)
+
+    def ours(theta: Any) -> torch.Tensor:
+        model = ft.dual_reporter(ruess.GENE)
+        return ft.fisher(model, experiment, theta, free=ruess.FREE, method=ft.SampleMoments())
+
+    def theirs(method: str, tolerance: float) -> np.ndarray:
+        return np.array(
+            [
+                hand.information(hand.path(row, times, [], method, tolerance))
+                for row in rows[:solves]
+            ]
+        )
+
+    ft.fisher(
+        telegraph(), ft.Experiment([1], 1, ["RNA"]), method=ft.Gaussian()
+    )  # Loads the kernels.
+    first = timed(partial(ours, None))[0]
+    yield Row("dual: derivation", f"{first:.2f} s", "2 s", first < 2, "with one Fisher matrix")
+    truth, settings = theirs("expm", 0), [("expm", 0.0), ("expm_multiply", 0.0)]
+    for method in "RK23", "RK45":
+        tolerances = (
+            t
+            for t in 10.0 ** -np.arange(3, 12)
+            if baselines.error(theirs(method, t), truth) < baselines.PROMISE
+        )
+        settings.append((method, next(tolerances)))
+    best = min(settings, key=lambda setting: timed(partial(theirs, *setting))[0])
+    runs = [
+        (timed(partial(ours, theta)), timed(partial(theirs, *best))[0] * samples / solves)
+        for _ in range(3)
+    ]
+    own, scipy = median(run[0][0] for run in runs), median(run[1] for run in runs)
+    detail = f"{own:.2f} s; SciPy {scipy:.1f} s, scaled from {solves} solves by {best}"
+    yield speed_up(
+        "dual-reporter",
+        scipy / own,
+        30,
+        baselines.error(runs[0][0][1][:solves].numpy(), truth),
+        detail,
+    )
+
+
 def threads(samples: int = 16) -> Iterator[Row]:
     """The toggle study on two threads against one."""
     one, two = (_child(f"rank_toggle({samples}, {count})")["seconds"] for count in (1, 2))
@@ -206,6 +257,7 @@ WORKLOADS = {
     "bursting-sweep": partial(bursting, "bursting-sweep", 1),
     "bursting-stiff": partial(bursting, "bursting-stiff", 1000),
     "small": small,
+    "dual-reporter": dual_reporter,
     "threads": threads,
     "scaling": scaling,
     "start-up": start_up,

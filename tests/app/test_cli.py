@@ -238,3 +238,24 @@ def test_a_measured_input_drives_an_ode_from_a_stationary_start(tmp_path):
     t = np.array([0.5, 1])  # With u = 1 + t, Y = t + exp(-t).
     exact = 10 * (t - 1 + (t + 2) * np.exp(-t))
     np.testing.assert_allclose(ft.solve(study.model, study.designs[0]).mean("RNA"), exact, 1e-5)
+
+
+def test_a_study_with_moments_and_a_dual_reporter(run, tmp_path):
+    more = (
+        'extrinsic.a = { mean = "k", variance = 4, reversion = 0.1 }\ndual_reporter = {}\n[prior]'
+    )
+    text = (
+        STUDY.replace("k * u", "a * u")
+        .replace("[prior]", more)
+        .replace('["RNA"]', '["RNA_1", "RNA_2"]')
+    )
+    assert not run('method = "SampleMoments"' + text)[0]
+    saved = result(tmp_path)
+    laws = {"a": ft.CIR("k", 4, 0.1)}
+    model = ft.Model(
+        [" -> RNA; a * u", "RNA -> ; g * RNA"], {"k": 10, "g": 1}, inputs={"u": 1}, extrinsic=laws
+    )
+    designs = Study.read(tmp_path / "study.toml").designs
+    ranking = ft.rank(ft.dual_reporter(model), designs, saved["samples"], method=ft.SampleMoments())
+    np.testing.assert_allclose([each["score"] for each in saved["designs"]], ranking.scores)
+    assert "LNA takes no `max_states`" in run(text + '[method]\nname = "LNA"\nmax_states = 9')[0]

@@ -191,6 +191,16 @@ def test_only_the_moments_that_are_needed_are_solved():
     torch.testing.assert_close(found, alone)
 
 
+def test_a_large_batch_equals_its_members():
+    c = np.geomspace(0.1, 100, 20)
+    together = ruess.information([30, 100], [50], True, theta={"c": c})
+    for i in 0, 19:
+        assert (
+            fim_error(together[i], ruess.information([30, 100], [50], True, theta={"c": c[i]}))
+            < 1e-7
+        )
+
+
 @pytest.mark.parametrize("memory", [None, 1e6])
 def test_designs_and_samples_together_equal_one_at_a_time(memory):
     signals = [ft.Steps({50: 0, 90: 1}), ft.Steps({50: 0}), ft.Decaying({-5: 3}, 20), 1]
