@@ -18,6 +18,7 @@ from fsptorch.engine.threads import checkpoint
 from fsptorch.errors import LimitError
 
 _MOST_STEPS = 3000  # Between two stops.
+_MOST_TURNS = 400  # In the search for rest.
 _PANEL = 8  # Steps whose graph is held at once.
 
 
@@ -35,6 +36,46 @@ class NonlinearSystem(System):
     def slope(self, conditions: Conditions, z: Tensor) -> Tensor:
         """f(z)."""
         return self.field(conditions)(z)
+
+    def settle(self, drive: Drive, start: Tensor) -> Tensor:
+        """The limit of z at the drive's beginning, by ever longer implicit Euler steps."""
+        members, size = np.arange(len(start)), start.shape[1]
+        field = self.field(drive.at(members, drive.spans[:, 0]))
+        with torch.no_grad():
+            copies = self.field(drive.at(members.repeat(size), drive.spans[:, 0].repeat(size)))
+            identity, z = torch.eye(size, dtype=start.dtype, device=start.device), start
+            wait, restless = z.new_full((len(z),), torch.inf), z.new_ones(len(z), dtype=torch.bool)
+            for turn in range(_MOST_TURNS):
+                with torch.enable_grad():
+                    point = z.detach().repeat_interleave(size, 0).requires_grad_()
+                    own = (copies(point)[..., 0] * identity.repeat(len(z), 1)).sum()
+                    jacobian = torch.autograd.grad(own, point)[0][..., 0].view(-1, size, size)
+                unit = self.scale(z).clamp_min(1)[..., None]
+                jacobian, slope = jacobian * unit.mT / unit, field(z) / unit
+                fastest = torch.cat([jacobian, slope], 2).abs().amax((1, 2)).clamp_min(1e-30)
+                wait = wait.minimum((1e10 if turn else 0.1) / fastest)
+                system = identity / wait[:, None, None] - jacobian
+                step = torch.linalg.solve_ex(system, slope).result
+                change = step[..., 0].abs().amax(1).nan_to_num(torch.inf)
+                # A step that turns the determinant would run against an unstable direction.
+                good = (change < 0.5) & (torch.linalg.slogdet(system).sign > 0)
+                z = z + (unit * step).where(good[:, None, None], 0)
+                moved = ((unit * step).abs().sum(2) / self.scale(z)).amax(1)
+                restless = ~(
+                    good & (moved < 1e-2 * self.problem.method.tolerance) & (wait * fastest > 1e4)
+                )
+                if not restless.any():
+                    break
+                wait = wait.where(~restless, wait * (0.3 / change).clamp(1, 10).where(good, 0.25))
+        for member in restless.nonzero()[:1, 0].tolist():
+            raise LimitError(
+                "there is no stationary start: the moment equations find no stable point of rest "
+                f"{self.problem.batch.describe(drive.samples[member])}. Start from other counts, or use the FSP."
+            )
+        z = z + (start - start.detach())
+        for _ in range(8 * torch.is_grad_enabled()):  # The gradient comes to rest as z did.
+            z = z + unit * torch.linalg.solve(system, field(z) / unit)
+        return z
 
     def leg(self, drive: Drive) -> "NonlinearLeg":
         """The system under that drive."""
@@ -117,29 +158,11 @@ class NonlinearLeg(Leg):
             raise LimitError(
                 f"the moment equations cannot be solved past t = {time:.6g} "
                 f"{drive.problem.batch.describe(sample)}. They blow up there, or are stiff. Use "
-                "another closure or the FSP, or replace the fastest reactions by their equilibrium."
+                "another method, or replace the fastest reactions by their equilibrium."
             ) from None
         if passed is not None:
             passed += [begin + span * u for u in steps[1::_PANEL]]
         return z, float(np.diff([*steps, 1])[-2:].max() * span.max())
-
-    def settle(self, z: Tensor) -> Tensor:
-        """The limit of z under a held drive."""
-        drive, zero = self.drive, np.zeros(len(z))
-        with torch.no_grad():
-            start = self.system.slope(drive.at(np.arange(len(z)), drive.spans[:, 0]), z)
-            speed = (start.abs().sum(2) / self.system.scale(z).clamp_min(1)).amax(1)
-        wait, pace = 1 / speed.clamp_min(1e-30).cpu().numpy(), np.inf
-        for _ in range(60):
-            before, (z, pace) = z, self._advance(z, zero, wait, pace, None)
-            moved = ((z - before).abs().sum(2) / self.system.scale(z)).amax(1).numpy(force=True)
-            restless = moved > 0.3 * drive.problem.method.tolerance
-            if not restless.any():
-                return z
-            wait = np.where(restless, 2 * wait, wait)
-        raise LimitError(
-            "the moment equations do not come to rest, so there is no stationary start."
-        )
 
     def panels(self, z: Tensor) -> tuple[Floats, Tensor]:
         """The edges of a few steps each, and z at the end."""

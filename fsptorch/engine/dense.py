@@ -38,8 +38,13 @@ class Dense(Stepper):
         """Take the step."""
         z, owner, count = request.z, request.owner, request.z.shape[2] - 1
         matrices = request.operator.take(request.matrix[owner]).dense()
-        scaled = as_duals(matrices * z.new_tensor(request.offsets)[:, None, None, None], count)
-        found = torch.linalg.matrix_exp(scaled.contiguous()) @ as_duals(z[owner], count)[..., None]
+        matrices, start = matrices * z.new_tensor(request.offsets)[:, None, None, None], z[owner]
+        # In units of each row's size the norm is small, and with it the rounding in the squarings.
+        size = start.abs().sum(2, keepdim=True)
+        size = size + torch.linalg.matrix_exp(matrices[..., 0].contiguous()).abs() @ size
+        size = (size + 1e-7 * size.amax(1, keepdim=True).clamp(1e-200, 1)).log2().round().exp2()
+        scaled = as_duals(matrices * (size.mT / size)[..., None], count).contiguous()
+        found = size * (torch.linalg.matrix_exp(scaled) @ as_duals(start / size, count)[..., None])
         spent = np.full(len(z), request.operator.size**2)
         return Outcome(
             as_columns(found[..., 0], z.shape[2]), np.ones(len(z), bool), request.reach, spent

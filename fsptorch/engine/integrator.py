@@ -51,6 +51,10 @@ class Outlook:
         """The reach, infinite at first."""
         return np.where(self.reach > 0, self.reach, np.inf)
 
+    def outputs(self, span: Floats) -> Ints:
+        """How many stops a step of that length passes before its end."""
+        return (self.ahead < span[:, None]).sum(1)
+
     def span(self, pace: Floats) -> Floats:
         """The step for that pace: to the last stop in reach, or an equal part of the way to one."""
         goal, pace = np.minimum(self.ahead[:, 0], self.clear), np.minimum(pace, self.clear)

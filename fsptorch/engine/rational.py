@@ -30,9 +30,12 @@ from fsptorch.engine.operator import Floats, Ints
 
 _USUAL_TERMS = 38
 _MOST_TERMS = 96
-_TIME_RATIO = 50  # One series serves times this far apart.
+_TIME_RATIO = 25  # One series serves times this far apart.
 _FINEST = 1e-13  # To which the series is summed.
 _CLEARANCE = 1e-3  # Below that, the least share of a row's largest term that its result must keep.
+_SMALL = 300  # Rows in all. A failed step on so few costs too little to wait.
+_OUTPUT = 0.1  # The cost of one more output, in products for each term.
+_RISK = 2.0  # On the cost, since its steps fail more often than explicit ones.
 _TRAVEL = 6.0  # A step may last as long as z lately took to move by this many widths.
 
 
@@ -52,8 +55,9 @@ class ShiftInvert(UsesKernel, Stepper):
         # A positive bound on the spectrum has to stay far from the pole of R.
         span = outlook.span(np.minimum(pace, 1 / np.maximum(outlook.spectrum[1], 1e-300)))
         # With a rival, wait until z's pace is known, and seek no ordering for a lost cause.
+        small = outlook.operator.size * len(span) < _SMALL
         least = Offer(span, np.full(len(span), 4.0 * _USUAL_TERMS))
-        wanted = np.isinf(rival) | (~np.isnan(outlook.calm) & (rival > least.price))
+        wanted = np.isinf(rival) | ((~np.isnan(outlook.calm) | small) & (rival > least.price))
         if not wanted.any():
             return Offer(span, np.full(len(span), np.inf))
         body = kernels.resolvent(self.kernel, outlook.operator.table.device)
@@ -62,8 +66,10 @@ class ShiftInvert(UsesKernel, Stepper):
         )
         wanted &= size * len(span) <= outlook.room / 2
         sharing = np.bincount(outlook.matrix)[outlook.matrix]
-        cost = factorise / np.sqrt(sharing) + _USUAL_TERMS * solve
-        return Offer(span, np.where(wanted, cost, np.inf))
+        cost = factorise / np.sqrt(sharing) + _USUAL_TERMS * (
+            solve + _OUTPUT * outlook.outputs(span)
+        )
+        return Offer(span, np.where(wanted, _RISK * cost, np.inf))
 
     def least_products(self, outlook: Outlook, rho: Floats) -> Floats:
         """One step."""

@@ -29,7 +29,8 @@ from fsptorch.engine.operator import Floats, Ints, Mask
 from fsptorch.engine.weights import series_weights
 
 _OUTPUTS = 8  # One series serves this many times, or as many as keep these numbers in cache:
-_CACHE = 40_000
+_OUTPUT = 0.2  # The cost of one more, in products for each term.
+_CACHE = 10_000
 _FINEST_CHEBYSHEV = 1e-14  # Its terms cancel, so rounding bars anything finer.
 _FIRST_REACH = 300.0
 _LEAST_REACH = 80.0  # Below this, Chebyshev takes more products per unit time than uniformization.
@@ -59,7 +60,8 @@ class _Series(UsesKernel, Stepper):
         outputs = max(_OUTPUTS, _CACHE // (outlook.operator.size * outlook.operator.table.shape[2]))
         span = outlook.span(np.minimum(pace, outlook.ahead[:, :outputs][:, -1]))
         rho = span * (hi - lo) / 2
-        return Offer(span, ROUND + 11 * np.sqrt(rho) + rho * ~chebyshev)
+        terms = ROUND + 11 * np.sqrt(rho) + rho * ~chebyshev
+        return Offer(span, terms * (1 + _OUTPUT * outlook.outputs(span)))
 
     def least_products(self, outlook: Outlook, rho: Floats) -> Floats:
         """The fewest products that could cover each ρ."""

@@ -19,11 +19,11 @@ from fsptorch.fsp.rates import Fault, build_operator, move_rates
 from fsptorch.fsp.snapshots import Snapshots, loss_of
 from fsptorch.fsp.states import StateSet
 
-_FIRST_GROWTH = 6000  # States that may be added on a guess alone.
+_FIRST_GROWTH = 12_000  # States that may be added on a guess alone.
 _FORECAST_WORK = 1e8  # States × products after which a look ahead costs little.
 # As shares of the probability that a step may lose:
-_FIRST_MARGIN = 1e-4  # The least likely state in the first guess.
-_GUESS_MARGIN = 1e-2  # The least likely state to add later.
+_FIRST_MARGIN = 1e-3  # The least likely state in the first guess.
+_GUESS_MARGIN = 0.1  # The least likely state to add later.
 _KEEP_MARGIN = 1e-5  # The least likely state to keep.
 _NEARLY = 0.4  # A leak that calls for more states before the next step.
 _SPARSE = 0.6  # The set is chosen afresh when less than this share of it is worth keeping.
@@ -181,7 +181,7 @@ class Block:
         weight = np.concatenate([np.zeros(inner), leak[pressure > _NEARLY].max(0)])
         weight *= max(leak.shape[1], 10) / _GUESS_MARGIN
         guide, horizon = self.matrix[attempt.members[worst]], attempt.length[worst]
-        most = max(inner if pressure[worst] > 1 else inner // 4, _FIRST_GROWTH // 4)
+        most = max(inner if pressure[worst] > 1 else inner // 4, _FIRST_GROWTH // 8)
         added = self._predict(weight.clip(max=1e30) ** self._boldness, inner, guide, horizon, most)
         if pressure[worst] > 1 and len(added) < 0.15 * inner:  # The guesses are too timid.
             self._boldness = min(1.5 * self._boldness, 8)

@@ -15,7 +15,7 @@ from fsptorch.fsp.lattice import Counts, distinct, locate
 from fsptorch.fsp.method import FSP
 from fsptorch.fsp.mixture import projected
 from fsptorch.fsp.rates import build_operator
-from fsptorch.fsp.solve import LEAK, solution_of
+from fsptorch.fsp.solve import SHARES, solution_of
 from fsptorch.fsp.states import StateSet
 from fsptorch.fsp.stationary import initial
 from fsptorch.model.batch import Batch, Theta
@@ -66,7 +66,7 @@ def generator(
         raise InputError(f"method must be ft.FSP(...), not {method!r:.80}.")
     if model.extrinsic:
         raise InputError("a model with extrinsic rates has no one generator. Make them parameters.")
-    problem = projected(Setup(model, Batch.of(model, theta, device), (), method), LEAK)
+    problem = projected(Setup(model, Batch.of(model, theta, device), (), method), SHARES)
     at, batch, visited = as_number(at, "at"), problem.batch, list[Counts]()
     solution_of(replace(problem, on_states=visited.append), experiment)
     samples, until = (

@@ -8,6 +8,7 @@ where `forward` is the total rate along the move, and `against` is hypot(the rat
 distance in that direction / horizon). That is exact for the tail of a birth and death process at
 equilibrium, and for the Poisson tail of pure birth. `holding` is the rate at which a path loses
 likelihood by keeping other species away from where they drift: (√backward − √forward)² for each.
+If those change quickly, it is cheaper to let them go, and move only in their share of the time.
 """
 
 import heapq
@@ -79,9 +80,11 @@ def _spread(
 ) -> tuple[Mask, Ints]:
     """Dijkstra's search for the `most` likeliest states, and those of them left unexplored."""
     moves = len(overlap)
-    forward, backward = np.zeros((2, len(target), moves))
+    forward, backward, entry = np.zeros((3, len(target), moves))
     for i in range(len(target)):
         for q in range(moves):
+            if target[i, q] >= 0:
+                entry[target[i, q], q] = rates[i, q]
             for r in range(moves):
                 forward[i, r] += rates[i, q] * max(overlap[q, r], 0.0)
                 backward[i, r] -= rates[i, q] * min(overlap[q, r], 0.0)
@@ -109,15 +112,20 @@ def _spread(
             j = target[i, r]
             edge[i] |= j == UNEXPLORED
             if j >= closed and rates[i, r] > 0 and best[j] < best[i]:
-                holding = 0.0
+                holding, share = 0.0, 1.0
                 for q in range(moves):
-                    holding += _HOLDING * strain[q] * (overlap[q, r] == 0)
+                    if strain[q] and overlap[q, r] == 0:
+                        holding += _HOLDING * strain[q]
+                        share *= entry[i, q] / (entry[i, q] + backward[i, q])
                 haste = max(position[j, r] - position[origin[i], r], 0.0)
                 against = math.sqrt(backward[j, r] ** 2 + haste**2)
                 total = forward[i, r] + against + holding
                 root = math.sqrt(max(total**2 - 4 * forward[i, r] * against, 0.0))
+                chance = max(
+                    2 / (total + root), share / max(against, share * forward[i, r], 1e-300)
+                )
                 # The slight loss on every move makes a limited search fill near states first.
-                reached = best[i] * 0.999 * 2 * forward[i, r] / (total + root)
+                reached = best[i] * 0.999 * forward[i, r] * chance
                 if reached > best[j]:
                     best[j], origin[j] = reached, origin[i]
                     heapq.heappush(queue, (-reached, int(np.int64(j))))

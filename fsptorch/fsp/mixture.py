@@ -19,15 +19,18 @@ _LEVELS = 14
 _POINTS = 4  # The latest levels, through which a result is extrapolated.
 
 
-def projected(setup: Setup, leak: float, wanted: Mask | None = None, level: int = 0) -> Problem:
-    """The problem for the wanted species, losing that share of the tolerance."""
+def projected(
+    setup: Setup, shares: tuple[float, float], wanted: Mask | None = None, level: int = 0
+) -> Problem:
+    """The problem for the wanted species, with those shares of the tolerance as leak and step error."""
     model, hidden = setup.model, list[Hidden]()
     assert isinstance(setup.method, FSP)
     if model.extrinsic:
         model, hidden = with_hidden(model, setup.batch, level)
     wanted = None if wanted is None else np.pad(wanted, (0, len(hidden)))
-    moves, leak = Moves(model, setup.batch, wanted, hidden), leak * setup.method.tolerance
-    return Problem(model, setup.batch, setup.free, setup.method, moves, leak, 1e-2 * leak)
+    moves = Moves(model, setup.batch, wanted, hidden)
+    leak, step = (share * setup.method.tolerance for share in shares)
+    return Problem(model, setup.batch, setup.free, setup.method, moves, leak, step)
 
 
 def settled(

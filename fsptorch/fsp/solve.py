@@ -22,7 +22,7 @@ from fsptorch.fsp.walk import Effort
 from fsptorch.protocol.experiment import Experiment, readout
 from fsptorch.protocol.tree import Tree
 
-LEAK = 1e-3  # Of the tolerance.
+SHARES = 1e-3, 1e-5
 Moment = tuple[str, int]
 
 
@@ -35,7 +35,7 @@ def solve_projected(setup: Setup, experiment: Experiment, moment: Moment | None 
 
     found = settled(
         setup,
-        lambda level: solution_of(projected(setup, LEAK, None, level), experiment, moment),
+        lambda level: solution_of(projected(setup, SHARES, None, level), experiment, moment),
         partial(_combined, setup),
         change,
     )

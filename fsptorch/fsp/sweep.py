@@ -107,7 +107,7 @@ class Sweep:
         """Solve, and give the accuracy with which other samples should begin."""
         effort, finer = self._attempt(task)
         again = self._solve(finer) if finer else Effort()
-        if finer and again.products > effort.products / 3:  # One fine solve costs less than two.
+        if finer and again.products > effort.products / 10:  # One fine solve costs less than two.
             leak = 0.1 * finer.problem.leak
             return _finer(task.problem, leak, finer.problem.step_tolerance), effort + again
         return task.problem, effort + again

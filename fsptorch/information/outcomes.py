@@ -22,6 +22,7 @@ from fsptorch.protocol.experiment import Experiment, readout
 
 # Accuracy is promised along directions that hold this share of the largest eigenvalue.
 WEAKEST = 1e-8
+_SHARES = 0.1, 1e-3
 
 
 def outcome_information(
@@ -32,7 +33,7 @@ def outcome_information(
     wanted, size = readout(observed, setup.model.species).sum(0) > 0, len(setup.free)
 
     def solve(level: int) -> Tensor:
-        tape = StateTape(projected(setup, 1e-2, wanted, level), experiments)
+        tape = StateTape(projected(setup, _SHARES, wanted, level), experiments)
         with torch.inference_mode(
             False
         ):  # Sensitivities need autograd, whatever the caller's mode.

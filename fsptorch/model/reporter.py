@@ -26,7 +26,7 @@ def dual_reporter(model: Model, shared: Sequence[str] = ()) -> Model:
     """
     if not isinstance(model, Model):
         raise InputError(f"model must be an ft.Model, not {model!r:.80}.")
-    shared = as_selection(shared, "shared", "species", model.species) if len(shared) else ()
+    shared = as_selection(shared, "shared", "species", model.species) if shared else ()
     own = {name for name in model.species if name not in shared}
     if not own:
         raise InputError("every species is shared, so there is nothing to copy.")

@@ -37,6 +37,8 @@ class StateTable:
         """The distinct possible states, as (state, species), and their probabilities."""
         absent = np.zeros(len(self.probability), np.int32)
         rows = np.stack([self.counts.get(name, absent) for name in species], 1)
+        if len(rows) == 1:
+            return rows, self.probability
         possible = self.probability > 0
         states, row = np.unique(rows[possible], axis=0, return_inverse=True)
         return states, np.bincount(row.ravel(), self.probability[possible]).astype(np.float64)

@@ -139,7 +139,7 @@ class Central(Equations, NonlinearSystem):
         basis = self._basis
         duals = basis.centred(basis.moments, self.start_cumulants(drive, basis))
         z = as_columns(duals[..., : self.size], self.problem.width)
-        return self.leg(drive.resting()).settle(z) if self.problem.model.stationary else z
+        return self.settle(drive.resting(), z) if self.problem.model.stationary else z
 
     def _observe(self, z: Tensor) -> tuple[Tensor, Tensor]:
         moments = self._extended(as_duals(z, len(self.problem.free)))

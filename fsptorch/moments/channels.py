@@ -166,7 +166,9 @@ class Channels(list[Channel]):
         on_read: OnRead = lambda v: v,
     ) -> Polynomial:
         """The channel's rate, given a scope from `variables`."""
-        return self.evaluate(channel.rate, scope, Arithmetic(self.one, degree), on_read)
+        return self.evaluate(
+            channel.rate, scope, Arithmetic(self.one, degree, len(self.model.species)), on_read
+        )
 
     def terms(self, alpha: Power) -> Iterator[tuple[int, Power, int]]:
         """L x^α = Σ weight × rate × x^β, as each channel, β and weight."""

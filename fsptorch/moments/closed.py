@@ -20,7 +20,7 @@ from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.dense import RowByRow
 from fsptorch.engine.duals import as_columns, as_duals
 from fsptorch.engine.kernels import KernelName
-from fsptorch.engine.operator import Floats, Ints, Operator
+from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 from fsptorch.engine.rest import Unbounded, limit
 from fsptorch.errors import ModelError
 from fsptorch.moments.channels import Channels, check_size
@@ -112,6 +112,7 @@ class Closed(Equations, LinearSystem):
         reach[row, column] = 1
         for _ in range(self.size.bit_length()):
             reach = np.sign(reach @ reach)
+        self._order = np.argsort(-reach.sum(1), kind="stable")
         scale = np.array([float(prod(map(factorial, alpha))) for alpha in self.rows])
         self._centres, self._radii = np.zeros((2, len(slots), self.size))
         self._centres[slot[row == column], column[row == column]] = 1
@@ -166,7 +167,12 @@ class Closed(Equations, LinearSystem):
             return z
         conditions = drive.resting().at(np.arange(len(z)), drive.spans[:, 0])
         try:
-            return limit(self.operator(conditions, torch.is_grad_enabled()), z, problem.budget.room)
+            return limit(
+                self.operator(conditions, torch.is_grad_enabled()),
+                z,
+                self._order,
+                problem.budget.room,
+            )
         except Unbounded as unbounded:
             raise ModelError(
                 "there is no stationary start: the moments grow without bound "
@@ -183,13 +189,14 @@ class Closed(Equations, LinearSystem):
         )
         # Each order of a raw moment loses a factor of mean / deviation when it is centred.
         share, order = cumulants[:, self.squares, 0].abs() / gross, self.seen.degrees.max()
-        if (
-            (share > 1e-13)
-            & (share ** (order / 2) < self.tolerance / (100 * self.problem.method.tolerance))
-        ).any():
-            raise Cancellation
+        least = self.tolerance / (100 * self.problem.method.tolerance)
+        if (lost := ((share > 1e-13) & (share ** (order / 2) < least)).any(1)).any():
+            raise Cancellation(lost.cpu().numpy())
         return cumulants, 1e-4 * gross
 
 
 class Cancellation(Exception):  # noqa: N818
-    """The counts vary too little for raw moments."""
+    """The counts vary too little for raw moments, in the z that are marked."""
+
+    def __init__(self, marked: Mask) -> None:
+        self.marked = marked

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fsptorch.moments.monomials import Basis, divisors
 
+_SCARCE = 0.1
+
 
 class Normal:
     """The cumulants above the order are zero."""
@@ -62,5 +64,8 @@ class Lognormal(Normal):
         )  # Else a raw moment is zero, as for states that exclude each other.
         logs = excess.where(lawful, 1e-15 - 1).log1p() @ extension
         closed = (logs.expm1() @ inverse) * scale
-        closed = closed.masked_fill(absent.double() @ self.maps[3][self.variables] > 0, 0)
+        # Near a mean of 0 the formula does not go to 0, so there the normal closure takes over.
+        share = 1 / (1 + (_SCARCE / means.masked_fill(absent, 1e-20)) ** 4)
+        share = (share.log() @ (powers[self.variables].real > 0).to(values.dtype)).exp()
+        closed = share * closed + (1 - share) * super().__call__(values)
         return closed.where(self.high, values)

@@ -13,7 +13,7 @@ from fsptorch.dynamics.gradient import Tape
 from fsptorch.dynamics.reversal import Loss
 from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.operator import Ints
-from fsptorch.errors import InputError
+from fsptorch.errors import InputError, UnsuitedError
 from fsptorch.model.values import as_texts
 from fsptorch.moments.method import MAX_ORDER
 from fsptorch.moments.monomials import Basis, expansion, power
@@ -76,6 +76,10 @@ class MomentSolution:
         values = basis.centred(basis.moments, values) if central else values
         found = values[..., basis[power(len(different), *map(different.index, names))]]
         return found if self.times.ndim else found[..., 0]
+
+    def marginal(self, *species: str) -> Tensor:
+        """Only the FSP has distributions."""
+        raise UnsuitedError("moments give no distribution. Solve with method=ft.FSP().")
 
     def without_time(self) -> "MomentSolution":
         """At the first time, taken as an endless wait."""

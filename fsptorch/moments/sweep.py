@@ -53,6 +53,7 @@ class Solver:
             channels.affine and order == 2 if self.method.linearised else not channels.unclosed
         )
         self.equations = self.system(problem)
+        self._centred: Central | None = None
 
     @cached_property
     def _halves(self) -> list[Equations]:
@@ -67,6 +68,9 @@ class Solver:
         """The equations at that problem's parameters."""
         if self._linear:
             return Closed(problem, *self._arguments, self.method.kernel, self.tree.duration)
+        return self._central(problem)
+
+    def _central(self, problem: Setup) -> Central:
         return Central(problem, self._channels(False), *self._arguments[1:], self.method)
 
     @torch.no_grad()
@@ -100,6 +104,8 @@ class Solver:
                 listeners.progress(int(done[number]))
 
         parallel_map(work, range(min(workers, len(groups))))
+        if self._centred:  # For the adjoint pass, which has one kind of equations.
+            self.equations, self._linear = self._centred, False
 
     def _cumulants(self, samples: Ints) -> Tensor:
         try:
@@ -109,10 +115,12 @@ class Solver:
                 cumulants[:, :, : low.shape[2]] = low
                 return cumulants
             return _Walk(self.equations, self.tree, samples).run()
-        except Cancellation:
-            self._linear = False
-            self.equations = self.system(self.equations.problem)
-            return self._cumulants(samples)
+        except Cancellation as cancellation:
+            narrow = cancellation.marked.reshape(len(samples), -1).any(1)
+            self._centred = self._centred or self._central(self.equations.problem)
+            parts = [_Walk(self._centred, self.tree, samples[narrow]).run()]
+            parts += [self._cumulants(samples[~narrow])] if not narrow.all() else []
+            return torch.cat(parts)[np.argsort(np.argsort(~narrow, kind="stable"))]
 
 
 @dataclass(frozen=True)

@@ -35,10 +35,12 @@ class Arithmetic:
     Attributes:
         one: The power of the constant term.
         degree: Where series are cut. With None, only exact polynomials are allowed.
+        counts: How many of the first variables are counts of molecules.
     """
 
     one: Power
     degree: int | None
+    counts: int = 0
 
     def __call__(self, function: Callable[..., Any], *values: Any) -> Value:
         """The function of those values."""
@@ -99,7 +101,11 @@ class Arithmetic:
         inverse = centre.reciprocal()
         coefficient = inverse if isinstance(exponent, int) else centre**exponent
         result, term = {self.one: coefficient}, rest
+        slopes = [v**2 for k, v in rest.items() if sum(k) == sum(k[: self.counts]) == 1]
         for n in range(self.degree or 0):
+            if n == 1 and slopes and not isinstance(exponent, int):
+                # Within a molecule of a branch point the series diverges, so it is faded out.
+                inverse = inverse / (1 + (sum(slopes) * inverse**2) ** 2 / 4)
             coefficient = coefficient * inverse * ((exponent - n) / (n + 1))
             result = self.add(result, {k: coefficient * v for k, v in term.items()})
             term = self.multiply(term, rest) if n + 1 < (self.degree or 0) else {}

@@ -151,7 +151,7 @@ def _advance(
     tolerances = {"rtol": setting.tolerance, "atol": setting.tolerance * 1e-4}
     if setting.method == "dopri5":
         return _dopri5(_csr(system, "cpu"), torch.from_numpy(z), times, setting).numpy()
-    extra = {"jac": system.tocsc()} if setting.method == "BDF" else {}
+    extra = {"jac": system.tocsc()} if setting.method in ("BDF", "Radau") else {}
     return solve_ivp(slope, (0, times[-1]), z, setting.method, times, **tolerances, **extra).y.T
 
 
@@ -231,7 +231,9 @@ def _narrow(box: tuple[int, ...]) -> bool:
 
 
 def _careful(box: tuple[int, ...], tolerance: float = 1e-9) -> Setting:
-    return Setting(box, "BDF", tolerance / 10) if _narrow(box) else Setting(box, "RK45", tolerance)
+    return (
+        Setting(box, "Radau", 10 * tolerance) if _narrow(box) else Setting(box, "RK45", tolerance)
+    )
 
 
 def converged(job: Job, roomy: tuple[int, ...], answer: Answer = fims) -> np.ndarray:
@@ -253,7 +255,7 @@ def calibrate(
     methods.insert(0 if _narrow(box) else 3, "BDF")
     best, seconds = Setting(box), np.inf
     for method in methods:
-        for tolerance in 10.0 ** -np.arange(3, 11):
+        for tolerance in 10.0 ** -np.arange(3, 10):
             setting, began = Setting(box, method, tolerance), time.perf_counter()
             try:
                 accurate = excess(answer(job, setting, began + seconds), truth) < 1

@@ -116,7 +116,7 @@ def test_a_product_of_variables_can_close(spread):
     laws = {"c": ft.Static("k * b", "k * b^2")}
     values = {"k": 1 / spread, "b": 1e5 * spread}
     model = ft.Model(
-        [" -> P; c * G", "P -> ; P", "G -> G; 0"], values, initial={"G": 1}, extrinsic=laws
+        [" -> P; c * G", "P -> ; P", " -> G; 0"], values, initial={"G": 1}, extrinsic=laws
     )
     found = ft.fisher(model, ft.Experiment([40], 1, ["P"]), method=ft.SampleMoments())
     assert fim_error(found, negative_binomial_information(*values.values())) < 1e-5
@@ -238,3 +238,28 @@ def test_too_many_equations_are_refused():
     chain = ft.Model([" -> X0; k", *(f"X{i} -> X{i + 1}; X{i}" for i in range(30))], {"k": 1})
     with pytest.raises(ft.LimitError, match="moment equations"):
         ft.fisher(chain, ft.Experiment([1], 1, ["X30"]), method=ft.SampleMoments())
+
+
+@pytest.mark.parametrize(
+    "law", [ft.Static("m", "v", "lognormal"), ft.CIR("m", "v", 0.5)], ids=["static", "CIR"]
+)
+@pytest.mark.parametrize("rate", ["1e5 * a", "1e4 * a * M"])
+def test_a_stationary_start_with_large_counts_is_a_long_wait(law, rate):
+    reactions = [" -> M; 20", "M -> ; M", f" -> P; {rate}", "P -> ; g * P"]
+    model = ft.Model(reactions, {"m": 1, "v": 0.5, "g": 1.3}, extrinsic={"a": law})
+    found, exact = (
+        ft.fisher(m, ft.Experiment([t], 1, ["P"]), free=["m", "v"], method=ft.SampleMoments())
+        for m, t in [(model.replace(initial=ft.Stationary()), 0), (model, 60)]
+    )
+    assert fim_error(found, exact) < 1e-6
+
+
+def test_only_the_samples_that_would_cancel_are_centred_and_all_keep_their_digits():
+    laws, k = {"c": ft.Static("k * b", "k * b^2")}, np.array([1e3, 1e6, 10])
+    model = ft.Model(
+        [" -> G; 0", " -> P; c * G", "P -> ; P"], {"k": 1, "b": 1}, initial={"G": 1}, extrinsic=laws
+    )
+    found = ft.fisher(
+        model, ft.Experiment([2000], 1, ["P"]), {"k": k, "b": 1e7 / k}, method=ft.SampleMoments()
+    )
+    assert max(map(fim_error, found, map(negative_binomial_information, k, 1e7 / k))) < 1e-5

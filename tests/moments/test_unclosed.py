@@ -184,3 +184,24 @@ def test_a_threshold_and_a_blow_up_are_refused():
 def test_bad_settings(make, message):
     with pytest.raises(ft.InputError, match=message):
         make()
+
+
+@pytest.mark.parametrize("closure", ["normal", "lognormal"])
+def test_closures_from_an_empty_start(closure):
+    reactions = [" -> A; 50", "A -> ; A", " -> B; 200 * A^n / (30^n + A^n)", "B -> ; B"]
+    for model, name in (ft.Model(reactions, {"n": 1.5}), "B"), (DIMERS.replace(initial={}), "X"):
+        found, exact = (
+            ft.solve(model, ft.Experiment([2]), method=m)
+            for m in (ft.SampleMoments(closure=closure), ft.FSP())
+        )
+        torch.testing.assert_close(found.mean(name), exact.mean(name), rtol=5e-3, atol=0)
+        torch.testing.assert_close(found.variance(name), exact.variance(name), rtol=2e-2, atol=0)
+
+
+def test_a_stiff_gene_comes_to_rest_and_a_saddle_does_not():
+    reactions = ["G -> H; 30 * G * P", "H -> G; 300 * H", " -> P; 10 * G", "P -> ; 0.005 * P"]
+    found = ft.stationary(ft.Model(reactions, initial={"G": 1}), method=ft.LNA())
+    assert float(found.mean("P")) == pytest.approx(np.sqrt(25 + 20_000) - 5, rel=1e-7)
+    even = [" -> x; 50 / (1 + (y / 9)^3)", "x -> ; x", " -> y; 50 / (1 + (x / 9)^3)", "y -> ; y"]
+    with pytest.raises(ft.LimitError, match=r"no stable point|no counts can have"):
+        ft.stationary(ft.Model(even), method=ft.LNA())
