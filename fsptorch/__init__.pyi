@@ -35,6 +35,16 @@ from .moments.method import LNA as LNA
 from .moments.method import Gaussian as Gaussian
 from .moments.method import SampleMoments as SampleMoments
 from .moments.solution import MomentSolution as MomentSolution
+from .planning.find import search as search
+from .planning.lab import Flashes as Flashes
+from .planning.lab import Lab as Lab
+from .planning.lab import Plate as Plate
+from .planning.lab import Switch as Switch
+from .planning.schedule import Schedule as Schedule
+from .planning.sharing import allocate as allocate
+from .planning.strategies import Annealing as Annealing
+from .planning.strategies import Sequential as Sequential
+from .planning.training import DesignObjective as DesignObjective
 from .protocol.experiment import Experiment as Experiment
 from .protocol.signals import Curve as Curve
 from .protocol.signals import Decaying as Decaying

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fsptorch import __version__
-from fsptorch.errors import Error, located
+from fsptorch.errors import Error
 
 app = typer.Typer(
     add_completion=False,
@@ -36,9 +36,9 @@ def _options(
 @app.command()
 def design(
     study: Annotated[Path, typer.Argument(metavar="STUDY.toml", help="The study file.")],
-    out: Annotated[
-        Path, typer.Option(metavar="DIR", help="Where result.json and report.html go.")
-    ] = Path("fsptorch-out"),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the results go.")] = Path(
+        "fsptorch-out"
+    ),
     samples: Annotated[
         int | None, typer.Option(help="The number of prior samples, in place of the study's.")
     ] = None,
@@ -48,30 +48,9 @@ def design(
     ] = "auto",
 ) -> None:
     """Find the experiments that would tell most about the model's parameters."""
-    from fsptorch.app import output
-    from fsptorch.app.launch import launch
-    from fsptorch.app.result import Result
-    from fsptorch.app.study import Study
-    from fsptorch.app.summary import summarise
+    from fsptorch.app.command import run_design
 
-    with launch(device) as place:
-        with located(str(study)):
-            parsed = Study.read(study, seed, samples)
-        if place.leads:
-            output.check(out)
-            print(f"Solving on {place}.", file=sys.stderr)
-        with located(str(study)):
-            ranking = parsed.rank(device=place.device, group=place.group, progress=True)
-        if not place.leads:
-            return
-    result = Result.of(parsed, ranking)
-    from fsptorch.app.report import render
-
-    try:
-        output.save(out, {"result.json": result.to_json(), "report.html": render(result)})
-    finally:  # The answer is worth having even if it cannot be saved.
-        print(*summarise(result), sep="\n\n")
-    print(f"\nWrote {out / 'result.json'} and {out / 'report.html'}")
+    run_design(study, out, samples, seed, device)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fsptorch.design.choice import Choice
+from fsptorch.design.choice import Prospect
 from fsptorch.design.ranking import Ranking
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.information.uncertainty import covariance
@@ -112,7 +112,7 @@ def _heat_map(panel: Axes, across: _Variable, up: _Variable, scores: Floats, lab
     panel.figure.colorbar(image, label=label)
 
 
-def ellipses(choice: Choice) -> Figure:
+def ellipses(choice: Prospect) -> Figure:
     """The 95% region of each pair of parameters before and after, for some of the prior samples.
 
     With many parameters, the least well known are shown.

@@ -3,6 +3,8 @@
 import base64
 import io
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.resources import files
 
 import jinja2
@@ -11,24 +13,32 @@ from matplotlib.figure import Figure
 
 from fsptorch import __version__
 from fsptorch.app import plots
-from fsptorch.app.result import Result
-from fsptorch.app.summary import summarise
+from fsptorch.app.study import Study
+from fsptorch.app.summary import Passage
+from fsptorch.design.choice import Prospect
 
 
-def render(result: Result) -> str:
+@dataclass(frozen=True)
+class Pictures:
+    """A section of figures, which `draw` makes."""
+
+    heading: str
+    caption: str
+    draw: Callable[[], list[Figure]]
+
+
+def render(
+    study: Study, passages: list[Passage], pictures: list[Pictures], answer: Prospect
+) -> str:
     """The page."""
     template = files("fsptorch.app").joinpath("report.html").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     # A name with $ in it is text, and the browser has fonts for any script.
     with mpl.rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": ""}):
-        landscape = [_image(figure) for figure in plots.landscape(result.ranking) if result.top]
-        ellipses = _image(plots.ellipses(result.answer))
+        drawn = [(each, [*map(_image, each.draw())]) for each in pictures]
+        ellipses = _image(plots.ellipses(answer))
     return environment.from_string(template).render(
-        study=result.study,
-        passages=summarise(result),
-        landscape=landscape,
-        ellipses=ellipses,
-        version=__version__,
+        study=study, passages=passages, drawn=drawn, ellipses=ellipses, version=__version__
     )
 
 

@@ -2,15 +2,19 @@
 
 import json
 import platform
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from typing import Any
 
+from torch import Tensor
+
 from fsptorch import __version__
 from fsptorch.app.signals import written
 from fsptorch.app.study import Study
-from fsptorch.design.choice import Choice
+from fsptorch.design.choice import Choice, Prospect
 from fsptorch.design.ranking import Ranking
+from fsptorch.planning.schedule import Schedule
 from fsptorch.protocol.experiment import Experiment
 
 FORMAT = 1
@@ -45,37 +49,56 @@ class Result:
         return self.sets.get("simultaneous") or self.top[0]
 
     def to_json(self) -> str:
-        """Strict JSON: a number that is not finite is the text "Infinity", "-Infinity" or "NaN"."""
+        """The file's text."""
         ranking = self.ranking
         scored = zip(
             ranking.space.settings, ranking.scores.tolist(), ranking.errors.tolist(), strict=True
         )
         content = {
-            "format": FORMAT,
-            "command": "design",
-            "versions": {
-                "fsptorch": __version__,
-                "python": platform.python_version(),
-                **{name: version(name) for name in _LIBRARIES},
-            },
-            "device": ranking.scores.device.type,
-            "seed": self.study.file.seed,
-            "study": self.study.file.model_dump(exclude_none=True),
-            "free": ranking.free,
             "score": ranking.criterion.label,
             "best": _choice(self.answer),
             "top": [_choice(choice) for choice in self.top],
             "sets": {way: _choice(choice) for way, choice in self.sets.items()},
             "designs": [{"settings": s, "score": score, "error": e} for s, score, e in scored],
-            "samples": {name: values.tolist() for name, values in ranking.theta.items()},
-            "failed": ranking.failed,
         }
-        strict = json.loads(json.dumps(content), parse_constant=str)
-        return json.dumps(strict, indent=1, ensure_ascii=False) + "\n"
+        return as_json(self.study, self.answer, ranking.theta, ranking.failed, content)
+
+
+def as_json(
+    study: Study,
+    answer: Prospect,
+    theta: Mapping[str, Tensor],
+    failed: Mapping[int, str],
+    own: Mapping[str, Any],
+) -> str:
+    """Strict JSON: a number that is not finite is the text "Infinity", "-Infinity" or "NaN"."""
+    content = {
+        "format": FORMAT,
+        "command": "design",
+        "versions": {
+            "fsptorch": __version__,
+            "python": platform.python_version(),
+            **{name: version(name) for name in _LIBRARIES},
+        },
+        "device": answer.information.device.type,
+        "seed": study.file.seed,
+        "study": study.file.model_dump(exclude_none=True),
+        "free": answer.knowledge.free,
+        **own,
+        "samples": {name: values.tolist() for name, values in theta.items()},
+        "failed": failed,
+    }
+    strict = json.loads(json.dumps(content), parse_constant=str)
+    return json.dumps(strict, indent=1, ensure_ascii=False) + "\n"
 
 
 def _choice(choice: Choice) -> dict[str, Any]:
-    plain = "indices", "settings", "score", "error", "gain", "blind", "proven", "unlearnable"
+    return described(choice, ["indices", "settings", "proven"])
+
+
+def described(choice: Choice | Schedule, own: list[str]) -> dict[str, Any]:
+    """With those of its own fields, and the ones that both kinds have."""
+    plain = *own, "score", "error", "gain", "blind", "unlearnable"
     return {
         **{name: getattr(choice, name) for name in plain},
         "experiments": [_experiment(experiment) for experiment in choice.experiments],

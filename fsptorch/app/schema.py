@@ -107,6 +107,44 @@ class RangeSection(Section):
     log: bool = False
 
 
+class LabSection(Section):
+    """[lab]: the arguments of `Lab`. An input with a half-life is `Flashes`, else a `Switch`."""
+
+    horizon: float
+    observe: Any
+    inputs: dict[str, dict[str, Any]] = {}
+    step: float | None = None
+    samples: int | None = None
+    spacing: float | None = None
+    hours: Any = None
+    cells: float | None = None
+    budget: float | None = None
+    sample_cost: float | None = None
+    cell_cost: Any = None
+    experiments: int | None = None
+
+
+class PlateSection(Section):
+    """[plate]: the arguments of `Plate`."""
+
+    wells: int
+    cells: float
+    observe: Any
+    times: Any
+    doses: dict[str, Any] = {}
+    controls: list[dict[str, float]] = []
+
+
+class SearchSection(Section):
+    """[search]: the arguments of `search` and of its strategy."""
+
+    strategy: Literal["Annealing", "Sequential"] | None = None
+    chains: int | None = None
+    seconds: float | None = None
+    steps: int | None = None
+    jitter: float = 0.0
+
+
 class StudyFile(Section):
     """The whole file."""
 
@@ -114,7 +152,10 @@ class StudyFile(Section):
     seed: int = 0
     model: ModelSection
     prior: dict[str, Any] = {}
-    experiment: Annotated[list[ExperimentSection], _Tables]
+    experiment: Annotated[list[ExperimentSection], _Tables] = []
+    lab: LabSection | None = None
+    plate: PlateSection | None = None
+    search: SearchSection | None = None
     earlier: Annotated[list[ExperimentSection], _Tables] = []
     design: DesignSection = DesignSection()
     method: Annotated[MethodSection, _Named] = MethodSection()

@@ -12,6 +12,7 @@ from fsptorch.app.schema import (
     DesignSection,
     MethodSection,
     ModelSection,
+    SearchSection,
     StudyFile,
     explain,
     read_toml,
@@ -24,7 +25,7 @@ from fsptorch.engine.automatic import Automatic
 from fsptorch.engine.rational import ShiftInvert
 from fsptorch.engine.runge_kutta import Torchdiffeq
 from fsptorch.engine.series import Chebyshev, Uniformization
-from fsptorch.errors import InputError, located
+from fsptorch.errors import InputError, located, unknown
 from fsptorch.fsp.method import FSP
 from fsptorch.information.criteria import A, Criterion, D, Ds, E
 from fsptorch.model.extrinsic import CIR, Static
@@ -34,6 +35,10 @@ from fsptorch.model.reporter import dual_reporter
 from fsptorch.model.start import Stationary
 from fsptorch.model.values import as_whole
 from fsptorch.moments.method import LNA, Gaussian, SampleMoments
+from fsptorch.planning.find import search
+from fsptorch.planning.lab import Flashes, Lab, Plate, Switch
+from fsptorch.planning.schedule import Schedule
+from fsptorch.planning.strategies import Annealing, Sequential
 from fsptorch.protocol.experiment import Experiment
 
 
@@ -49,7 +54,7 @@ class Study:
     file: StudyFile
     model: Model
     prior: Prior
-    designs: Space
+    designs: Space | Lab | Plate
     earlier: list[Experiment]
     criterion: Criterion
     method: Method
@@ -73,22 +78,47 @@ class Study:
         with located("earlier"):
             earlier = [Template(section, [], path.parent)() for section in file.earlier]
         prior = read_prior(file.prior, list(model.parameters), path.parent)
-        designs = design_space(file.experiment, file.design.grid, path.parent)
+        designs = _designs(file, path.parent)
         return cls(file.title or path.stem, file, model, prior, designs, earlier, criterion, method)
 
+    def _arguments(self) -> dict[str, Any]:
+        shared = self.file.design.model_dump(include={"free", "log", "add_prior", "samples"})
+        own = {name: getattr(self, name) for name in ("prior", "criterion", "earlier", "method")}
+        return shared | own | {"seed": self.file.seed}
+
     def rank(self, **options: Any) -> Ranking:
-        """Score the designs. The options are further arguments of `rank`."""
-        return rank(
-            self.model,
-            self.designs,
-            self.prior,
-            criterion=self.criterion,
-            earlier=self.earlier,
-            seed=self.file.seed,
-            method=self.method,
-            **self.file.design.model_dump(include={"free", "log", "add_prior", "samples"}),
-            **options,
-        )
+        """Score the listed designs. The options are further arguments of `rank`."""
+        return rank(self.model, self.designs, **self._arguments(), **options)
+
+    def search(self, **options: Any) -> Schedule:
+        """Search the lab or the plate. The options are further arguments of `search`."""
+        assert isinstance(self.designs, Lab | Plate)
+        settings = (self.file.search or SearchSection()).model_dump(exclude_none=True)
+        if {"strategy", "chains"} & settings.keys():
+            kind = Sequential if settings.get("strategy") == "Sequential" else Annealing
+            settings["strategy"] = kind(settings.pop("chains", None))
+        return search(self.model, self.designs, **self._arguments(), **settings, **options)
+
+
+def _designs(file: StudyFile, folder: Path) -> Space | Lab | Plate:
+    if sum(map(bool, [file.experiment, file.lab, file.plate])) != 1:
+        raise InputError("say what can be run with just one of [experiment], [lab] and [plate].")
+    if file.experiment:
+        if file.search:
+            raise InputError("[search] needs a [lab] or a [plate], in place of [experiment].")
+        return design_space(file.experiment, file.design.grid, folder)
+    if file.design.grid or file.design.choose != 1:
+        raise InputError("design: `grid` and `choose` go with [experiment]. Remove them.")
+    if file.plate:
+        with located("plate"):
+            return Plate(**file.plate.model_dump())
+    assert file.lab
+    settings = file.lab.model_dump(exclude_none=True)
+    for name, given in file.lab.inputs.items():
+        with located(f"lab.inputs.{name}"):
+            settings["inputs"][name] = _built(Flashes if "half_life" in given else Switch, given)
+    with located("lab"):
+        return Lab(**settings)
 
 
 def _model(section: ModelSection, folder: Path) -> Model:
@@ -115,8 +145,9 @@ def _model(section: ModelSection, folder: Path) -> Model:
 
 def _built(kind: Any, settings: dict[str, Any]) -> Any:
     """Refuse a setting that would be ignored."""
-    for key in sorted(settings.keys() - {field.name for field in fields(kind)}):
-        raise InputError(f"{kind.__name__} takes no `{key}`. Remove it.")
+    known = [field.name for field in fields(kind)]
+    for key in sorted(settings.keys() - {*known}):
+        raise InputError(f"{kind.__name__} takes no `{key}`: {unknown('key', key, known)}")
     return kind(**settings)
 
 

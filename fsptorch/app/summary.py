@@ -1,11 +1,13 @@
 """The answer in words and short tables, which the terminal and the report both show."""
 
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from fsptorch.app.result import Result
 from fsptorch.app.signals import in_words
-from fsptorch.design.choice import Choice
+from fsptorch.app.study import Study
+from fsptorch.design.choice import Choice, Prospect
 from fsptorch.protocol.experiment import Experiment
 
 
@@ -27,14 +29,23 @@ class Passage:
 
 def summarise(result: Result) -> list[Passage]:
     """The recommendation first, then its grounds."""
-    passages = [_recommendation(result), _best(result), _sets(result), _ranges(result)]
-    answer, failed = result.answer, result.ranking.failed
+    ranking = result.ranking
+    closing = outlook(result.study, result.answer, ranking.theta, ranking.failed)
+    passages = [_recommendation(result), _best(result), _sets(result), *closing]
+    return [passage for passage in passages if passage.table or passage.notes]
+
+
+def outlook(
+    study: Study, answer: Prospect, varied: Collection[str], failed: Mapping[int, str]
+) -> list[Passage]:
+    """What will be known afterwards, and what will not."""
+    passages = [_ranges(study, answer, varied)]
     if answer.unlearnable:
         passages.append(Passage("What cannot be learned", notes=answer.unlearnable))
     if failed:
         heading = f"Left out: {len(failed)} prior sample(s) that could not be solved"
         passages.append(Passage(heading, notes=list(failed.values())[:3]))
-    return [passage for passage in passages if passage.table or passage.notes]
+    return passages
 
 
 def _recommendation(result: Result) -> Passage:
@@ -42,7 +53,7 @@ def _recommendation(result: Result) -> Passage:
     notes = [_protocol(experiment, unit) for experiment in dict.fromkeys(answer.experiments)]
     count = len(answer.indices)
     typical = f"a typical choice of {count}" if count > 1 else "the median design"
-    if math.isfinite(answer.gain) and len(result.study.designs) > 1:
+    if math.isfinite(answer.gain) and len(result.ranking.space) > 1:
         notes.append(f"That gives {answer.gain:.3g} times the information of {typical}.")
     elif math.isinf(answer.gain):
         notes.append(f"That informs a combination of parameters which {typical} does not.")
@@ -98,22 +109,21 @@ def _sets(result: Result) -> Passage:
     return Passage(f"Best {len(result.answer.indices)} experiments", table, notes)
 
 
-def _ranges(result: Result) -> Passage:
-    answer = result.answer
+def _ranges(study: Study, answer: Prospect, varied: Collection[str]) -> Passage:
     table = [["parameter", "before", "(90th pct.)", "after", "(90th pct.)"]]
-    for name in result.ranking.free:
+    for name in answer.knowledge.free:
         folds = answer.before[name], answer.after[name]
         table.append([name, *(_fold(v) for f in folds for v in (f.median, f.percentile_90))])
     notes = [
         "×2 means from half to twice the value. Median, and 90th percentile, over the prior.",
         "This is cell sampling error, if the model is right. Both count the prior's information.",
     ]
-    if earlier := result.study.earlier:
+    if earlier := study.earlier:
         cells = sum(sum(experiment.cells) for experiment in earlier)
         notes.append(
             f"Both also count {len(earlier)} earlier experiment(s), of {cells:,.0f} cells."
         )
-    if fixed := [name for name in result.ranking.theta if name not in result.ranking.free]:
+    if fixed := [name for name in varied if name not in answer.knowledge.free]:
         notes.append(
             f"{', '.join(fixed)}: uncertain in the prior but not free, so taken as known when the "
             'data are fitted. If not, make it free, and use criterion "Ds" with `interest`.'

@@ -53,8 +53,32 @@ class Knowledge:
         return {name: Fold(*pair) for name, pair in zip(self.free, both.tolist(), strict=True)}
 
 
+class Prospect:
+    """What to expect from some information, given what is known."""
+
+    information: Tensor
+    knowledge: Knowledge
+
+    @cached_property
+    def before(self) -> dict[str, Fold]:
+        """Each parameter's range from the prior and the earlier experiments."""
+        return self.knowledge.folds(self.knowledge.prior + self.knowledge.earlier)
+
+    @cached_property
+    def after(self) -> dict[str, Fold]:
+        """The same, with these experiments added."""
+        return self.knowledge.folds(
+            self.knowledge.prior + self.knowledge.earlier + self.information
+        )
+
+    @cached_property
+    def unlearnable(self) -> list[str]:
+        """What these and the earlier experiments cannot tell, however many cells are measured."""
+        return unlearnable(self.knowledge.earlier + self.information, self.knowledge.free)
+
+
 @dataclass(frozen=True, eq=False)
-class Choice:
+class Choice(Prospect):
     """Experiments to run. Ranges count only the sampling of cells, and trust the model.
 
     Attributes:
@@ -82,23 +106,6 @@ class Choice:
     proven: bool
     information: Tensor
     knowledge: Knowledge
-
-    @cached_property
-    def before(self) -> dict[str, Fold]:
-        """Each parameter's range from the prior and the earlier experiments."""
-        return self.knowledge.folds(self.knowledge.prior + self.knowledge.earlier)
-
-    @cached_property
-    def after(self) -> dict[str, Fold]:
-        """The same, with these experiments added."""
-        return self.knowledge.folds(
-            self.knowledge.prior + self.knowledge.earlier + self.information
-        )
-
-    @cached_property
-    def unlearnable(self) -> list[str]:
-        """What these and the earlier experiments cannot tell, however many cells are measured."""
-        return unlearnable(self.knowledge.earlier + self.information, self.knowledge.free)
 
     def __str__(self) -> str:
         runs = Counter(map(describe, self.settings))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import checkpoint, parallel_map
+from fsptorch.errors import InputError
 from fsptorch.information.criteria import Criterion
 
 CHUNK = 500_000  # Numbers held at once, whatever the size of the search.
@@ -97,3 +98,31 @@ class Objective:
         for part in self._parts(sets):
             blind = blind and min(blind, int(self.nullity(self.total(part)).min()))
         return replace(self, blind=blind)
+
+    def check_sight(self, subject: str) -> None:
+        """Refuse an objective that is blind in every direction."""
+        if self.blind == self.criterion.directions(self.free):
+            wanted = ", ".join(getattr(self.criterion, "interest", self.free))
+            raise InputError(
+                f"{subject} can tell anything about {wanted}: what is measured does not depend on "
+                "that, or only together with other parameters. Choose more experiments, or "
+                "change `observe`, the times, the cells or the inputs."
+            )
+
+    @property
+    def ridge(self) -> Tensor:
+        """(sample, 1, free, free). It lifts F clear of the floor, where no merit is concave."""
+        return (1e4 * self.floor).expand(-1, -1, len(self.free)).diag_embed()
+
+    def of_samples(self, chosen: slice) -> "Objective":
+        """On some of the prior samples."""
+        units = None if self.units is None else self.units[chosen]
+        return replace(
+            self, information=self.information[chosen], base=self.base[chosen], units=units
+        )
+
+    def lead(self, merits: Tensor, others: Tensor) -> Tensor:
+        """Each sample's part in the logarithm of the gain over the others; (sample, set)."""
+        if self.criterion.logarithmic:
+            return (merits - others) / self.directions
+        return (merits - others) / torch.minimum(merits.abs().mean(0), others.abs().mean(0))

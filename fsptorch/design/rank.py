@@ -1,32 +1,20 @@
 """Score a space of designs over a prior."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
-from tqdm import tqdm
 
-from fsptorch.design.choice import Knowledge
-from fsptorch.design.objective import Objective
-from fsptorch.design.ranking import Ranking, as_criterion
+from fsptorch.design.question import Question
+from fsptorch.design.ranking import Ranking
 from fsptorch.design.space import as_space
-from fsptorch.dynamics.crew import Crew, Listeners, Ranks
-from fsptorch.dynamics.setup import Method, Setup
-from fsptorch.engine.devices import Device, as_device
-from fsptorch.errors import InputError, LimitError, located, unknown
-from fsptorch.information.criteria import Criterion, D
-from fsptorch.information.fisher import as_free, check_positive, unit_free_information
-from fsptorch.model.batch import Batch
+from fsptorch.dynamics.crew import Ranks
+from fsptorch.dynamics.setup import Method
+from fsptorch.engine.devices import Device
+from fsptorch.information.criteria import Criterion
 from fsptorch.model.network import Model
-from fsptorch.model.prior import Prior, as_prior
-from fsptorch.model.values import as_tensor
-from fsptorch.protocol.experiment import Experiment, as_experiments
-from fsptorch.solving import as_method
-
-_MOST_FAILED = 0.1  # With more of the prior left out, the average would be of another prior.
+from fsptorch.model.prior import Prior
+from fsptorch.protocol.experiment import as_experiments
 
 
 @torch.inference_mode(False)
@@ -67,93 +55,20 @@ def rank(
             the same call, and get the whole ranking.
         progress: Whether to show a progress bar, if on a terminal.
     """
-    space, prior, method = as_space(designs), as_prior(prior), as_method(method)
-    experiments, names = as_experiments(space, model), as_free(free, model)
-    criterion = as_criterion(D() if criterion is None else criterion)
-    criterion.directions(names)
-    with located("earlier"):
-        done, matrix = _as_earlier(earlier, model, len(names))
-    for name in prior.names:
-        if name not in model.parameters:
-            raise InputError(f"prior: {unknown('parameter', name, model.parameters)}")
-    theta = prior.sample(samples, seed)
-    batch = Batch.of(model, theta, as_device(device, prior.tensors))
-    if log:
-        check_positive(batch, names)
-    units = batch.units(names)
-    scale = units[..., None] * units[:, None]
-    believed = _prior_information(prior, names, log, scale)
-
-    crew = Crew() if group is None else Ranks(group)
-    solve = partial(unit_free_information, Setup(model, batch, names, method), experiments + done)
-    information, failed = _share(solve, len(batch), crew, progress)
-    known = information[:, len(space) :].sum(1) + matrix.to(scale) * (1 if log else scale)
-    kept = np.delete(np.arange(len(batch)), list(failed)) if failed else slice(None)
-    knowledge = Knowledge(names, batch.columns(names)[kept], believed[kept], known[kept])
-    base = knowledge.earlier + knowledge.prior if add_prior else knowledge.earlier
-    objective = Objective(
-        criterion, names, information[kept, : len(space)], base, None if log else units[kept]
+    space = as_space(designs)
+    experiments = as_experiments(space, model)
+    question = Question.of(
+        model,
+        prior,
+        criterion=criterion,
+        free=free,
+        log=log,
+        earlier=earlier,
+        add_prior=add_prior,
+        samples=samples,
+        seed=seed,
+        method=method,
+        device=device,
     )
-    used = {name: values.to(scale.device)[kept] for name, values in theta.items()}
-    return Ranking(space, objective, knowledge, used, failed)
-
-
-def _share(
-    solve: Callable[..., Tensor], samples: int, crew: Crew, progress: bool
-) -> tuple[Tensor, dict[int, str]]:
-    """Solve with the crew, and return all the matrices and the samples that were left out."""
-    failed: dict[int, str] = {}
-
-    def leave_out(sample: int, error: LimitError | str) -> None:
-        failed[sample] = str(error)
-        if samples == 1:
-            raise LimitError(error)
-        if len(failed) > _MOST_FAILED * samples:
-            raise LimitError(
-                f"more than {_MOST_FAILED:.0%} of the prior samples cannot be solved, so narrow "
-                f"the prior or raise the limit. For one, {error}"
-            )
-
-    hidden = None if progress and crew.leads else True  # With None, tqdm looks for a terminal.
-    with tqdm(total=samples, unit="sample", disable=hidden, leave=False) as bar, crew.together():
-        information = solve(
-            Listeners(lambda done: bar.update(max(done - bar.n, 0)), leave_out, crew)
-        )
-        reports = crew.gather(failed)
-    for report in reports:
-        for sample, reason in list(report.items()):
-            leave_out(sample, reason)
-    return information, dict(sorted(failed.items()))
-
-
-def _prior_information(prior: Prior, free: Sequence[str], log: bool, scale: Tensor) -> Tensor:
-    """(sample, free, free), free of units. Fold changes call for logarithms, where they exist."""
-    try:
-        return prior.information(free).to(scale).expand_as(scale)
-    except InputError:
-        if log:
-            raise
-        return prior.information(free, log=False).to(scale) * scale
-
-
-def _as_earlier(earlier: Any, model: Model, size: int) -> tuple[list[Experiment], Tensor]:
-    """The experiments among them, and the sum of the matrices."""
-    listed = isinstance(earlier, list | tuple) and all(
-        isinstance(item, Experiment | Tensor | np.ndarray) for item in earlier
-    )
-    items = list(earlier) if listed else [earlier]
-    experiments = [item for item in items if isinstance(item, Experiment)]
-    total = torch.zeros(size, size, dtype=torch.float64, device="cpu")
-    for item in items:
-        if not isinstance(item, Experiment):
-            matrix = as_tensor(item, "anything but an experiment").cpu()
-            if matrix.shape != total.shape or not matrix.isfinite().all():
-                raise InputError(
-                    f"a Fisher matrix must be finite and {size} × {size}, a row for each free "
-                    f"parameter; its shape is {(*matrix.shape,)}."
-                )
-            slack = 1e-6 * matrix.abs().max()
-            if (matrix - matrix.T).abs().max() > slack or torch.linalg.eigvalsh(matrix)[0] < -slack:
-                raise InputError("a Fisher matrix must be symmetric, with no negative eigenvalue.")
-            total += matrix
-    return as_experiments(experiments, model) if experiments else [], total
+    answer = question.answer(experiments, None if group is None else Ranks(group), progress)
+    return Ranking(space, answer.objective, answer.knowledge, answer.theta, answer.failed)

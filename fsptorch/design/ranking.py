@@ -12,8 +12,7 @@ from fsptorch.design.choice import Choice, Knowledge
 from fsptorch.design.objective import Objective
 from fsptorch.design.space import Space
 from fsptorch.engine.operator import Ints
-from fsptorch.errors import InputError
-from fsptorch.information.criteria import Criterion
+from fsptorch.information.criteria import Criterion, as_criterion
 from fsptorch.model.values import as_whole
 
 MAX_EXPERIMENTS = 20
@@ -44,7 +43,7 @@ class Ranking:
         self.space, self.free, self.theta, self.failed = space, objective.free, theta, failed
         self._knowledge = knowledge
         self._objective, self.criterion = objective.sighted(objective.singles), objective.criterion
-        self._check_sight(replace(objective, blind=objective.hopeless), "no design or set of them")
+        replace(objective, blind=objective.hopeless).check_sight("no design or set of them")
         self.merits = self._objective.merits(objective.singles)
         self.scores = self.criterion.score(self.merits)
         self.errors = self.criterion.error(self.merits)
@@ -100,15 +99,6 @@ class Ranking:
         one, two = (as_whole(i, "an index", 0, len(self.space) - 1) for i in (design, other))
         return int((self.merits[:, one] > self.merits[:, two]).sum())
 
-    def _check_sight(self, objective: Objective, subject: str) -> None:
-        if objective.blind == self.criterion.directions(self.free):
-            wanted = ", ".join(getattr(self.criterion, "interest", self.free))
-            raise InputError(
-                f"{subject} can tell anything about {wanted}: what is measured does not depend on "
-                "that, or only together with other parameters. Choose more experiments, or "
-                "change `observe`, the times, the cells or the inputs."
-            )
-
     def _gain(self, objective: Objective, chosen: Ints, score: Tensor) -> float:
         """Against the median design, or the median of random sets of as many."""
         if len(chosen) == 1:
@@ -123,7 +113,7 @@ class Ranking:
         return float(self.criterion.gain(score, scores[typical], objective.directions))
 
     def _choice(self, objective: Objective, chosen: Ints, proven: bool) -> Choice:
-        self._check_sight(objective, f"no choice of {len(chosen)} experiment(s)")
+        objective.check_sight(f"no choice of {len(chosen)} experiment(s)")
         criterion, merits = objective.criterion, objective.merits(chosen[None])[:, 0]
         score = criterion.score(merits)
         return Choice(
@@ -144,12 +134,3 @@ class Ranking:
         head = f"Ranking of {self.space!r}, on {len(self.merits):,} prior sample(s)"
         top = [] if self.needs_several else self.top()
         return "\n  ".join([head, *(repr(choice).removeprefix("Choice ") for choice in top)])
-
-
-def as_criterion(criterion: object) -> Criterion:
-    """Refuse anything but a criterion."""
-    if not isinstance(criterion, Criterion):
-        raise InputError(
-            f"criterion must be ft.D(), ft.A(), ft.E() or ft.Ds([...]), not {criterion!r:.80}."
-        )
-    return criterion

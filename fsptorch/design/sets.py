@@ -95,9 +95,7 @@ def _upper_bounds(objective: Objective, pivot: Ints, sets: Ints) -> Tensor:
     if objective.blind:  # Leaving out eigenvalues spoils concavity.
         return objective.base.new_full((len(sets),), torch.inf)
     with torch.enable_grad():
-        # The ridge lifts the tangent clear of the floor, where the merit is not concave.
-        ridge = (1e4 * objective.floor).expand(-1, -1, len(objective.free)).diag_embed()
-        at = (objective.total(pivot[None]) + ridge).requires_grad_()
+        at = (objective.total(pivot[None]) + objective.ridge).requires_grad_()
         merit = objective.merit_of(at)
         (slope,) = torch.autograd.grad(merit.sum(), at)
     worth = torch.einsum("sij,sdij->sd", slope[:, 0], objective.information)

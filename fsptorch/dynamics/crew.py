@@ -19,7 +19,12 @@ _ALL_TAKEN = 10**12
 class Crew:
     """One process. Groups are handed out in turn, so whoever is free takes the next."""
 
-    size, leads = 1, True
+    size, rank = 1, 0
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the first process."""
+        return self.rank == 0
 
     def begin(self, job: str, groups: list[Ints]) -> list[Ints]:
         """Start a job that the text identifies, and agree on its groups."""
@@ -55,7 +60,7 @@ class Ranks(Crew):
         self._group, self._key, self._told = group, "", False
         # The public `get_group_store` is newer than the oldest torch that is supported.
         self._store = dist.distributed_c10d._get_process_group_store(group)
-        self.size, self.leads = dist.get_world_size(group), dist.get_rank(group) == 0
+        self.size, self.rank = dist.get_world_size(group), dist.get_rank(group)
 
     def begin(self, job: str, groups: list[Ints]) -> list[Ints]:
         """Start a job that the text identifies, and agree on its groups."""

@@ -70,7 +70,8 @@ class NonlinearSystem(System):
         for member in restless.nonzero()[:1, 0].tolist():
             raise LimitError(
                 "there is no stationary start: the moment equations find no stable point of rest "
-                f"{self.problem.batch.describe(drive.samples[member])}. Start from other counts, or use the FSP."
+                f"{self.problem.batch.describe(drive.samples[member])}. "
+                "Start from other counts, or use the FSP."
             )
         z = z + (start - start.detach())
         for _ in range(8 * torch.is_grad_enabled()):  # The gradient comes to rest as z did.

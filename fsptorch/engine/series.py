@@ -26,7 +26,7 @@ from fsptorch.engine.kernels import UsesKernel
 from fsptorch.engine.kernels.recurrence import ROUND, Kernel, Recurrence
 from fsptorch.engine.magnus import Magnus
 from fsptorch.engine.operator import Floats, Ints, Mask
-from fsptorch.engine.weights import series_weights
+from fsptorch.engine.weights import series_weights, trim
 
 _OUTPUTS = 8  # One series serves this many times, or as many as keep these numbers in cache:
 _OUTPUT = 0.2  # The cost of one more, in products for each term.
@@ -120,8 +120,7 @@ def _recurrence(request: Request, chebyshev: Mask) -> tuple[Recurrence, Floats, 
     # Kernels skip zero weights. These are below the rounding of the member's longest sum, however
     # large the terms grow; no fixed threshold would be safe.
     share = min(ROUNDING, request.tolerance)
-    weights[weights < np.maximum(share * weights[request.last[owner]], 1e-200)] = 0
-    weights *= np.exp(hi[owner] * request.offsets)[:, None]
+    trim(weights, request.last[owner], share, np.exp(hi[owner] * request.offsets))
     gain = 1.0 + chebyshev
     abc = np.stack([gain / radius, gain * (1 - hi / radius), 1 - gain], 1)
 

@@ -11,7 +11,7 @@ import math
 import numba
 import numpy as np
 
-from fsptorch.engine.operator import Floats, Mask
+from fsptorch.engine.operator import Floats, Ints, Mask
 
 
 @numba.njit(nogil=True, cache=True)
@@ -26,6 +26,15 @@ def series_weights(rho: Floats, chebyshev: Mask, terms: int) -> Floats:
         else:
             _poisson(rho[q], weights[q])
     return weights
+
+
+@numba.njit(nogil=True, cache=True)
+def trim(weights: Floats, longest: Ints, share: float, factor: Floats) -> None:
+    """Zero each weight below that share of the one in a later row, and scale the rest."""
+    for q in range(len(weights)):
+        own, other = weights[q], weights[longest[q]]
+        for k in range(len(own)):
+            own[k] = 0 if own[k] < max(share * other[k], 1e-200) else own[k] * factor[q]
 
 
 @numba.njit(cache=True)

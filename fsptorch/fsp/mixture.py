@@ -22,7 +22,7 @@ _POINTS = 4  # The latest levels, through which a result is extrapolated.
 def projected(
     setup: Setup, shares: tuple[float, float], wanted: Mask | None = None, level: int = 0
 ) -> Problem:
-    """The problem for the wanted species, with those shares of the tolerance as leak and step error."""
+    """The problem for the wanted species, with those shares of the tolerance for leak and step."""
     model, hidden = setup.model, list[Hidden]()
     assert isinstance(setup.method, FSP)
     if model.extrinsic:

@@ -186,6 +186,15 @@ class A(Criterion):
         return other / score
 
 
+def as_criterion(criterion: object) -> Criterion:
+    """Refuse anything but a criterion."""
+    if not isinstance(criterion, Criterion):
+        raise InputError(
+            f"criterion must be ft.D(), ft.A(), ft.E() or ft.Ds([...]), not {criterion!r:.80}."
+        )
+    return criterion
+
+
 def _rescaled(matrix: Tensor, values: Tensor, units: Tensor) -> Tensor:
     """The eigenvalues of matrix / (units unitsᵀ), given the matrix's own."""
     # A factor's singular values keep small eigenvalues that badly matched units would lose.

@@ -10,7 +10,8 @@ the formula for Gaussian data.
 """
 
 from collections.abc import Sequence
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -51,15 +52,9 @@ def _information(problem: Setup, experiments: Sequence[Experiment], listeners: L
     """For experiments that observe alike."""
     method, free, tape = problem.method, len(problem.free), Tape(problem, experiments)
     assert isinstance(method, MomentMethod)
-    matrix = readout(experiments[0].observe, problem.model.species)
-    rows = independent(problem.model, matrix)
-    matrix = matrix[rows if len(rows) else [0]]
-    means_only = isinstance(method, SampleMoments) and method.means_only
-    per_cell = partial(
-        _per_cell, count=len(matrix), free=free, order=method.needs, means_only=means_only
-    )
+    per_cell = Statistics.of(problem, experiments[0].observe)
     with torch.inference_mode(False):  # Sensitivities need autograd, whatever the caller's mode.
-        solver = Solver(tape.problem, experiments, matrix, method.needs)
+        solver = Solver(tape.problem, experiments, per_cell.matrix, method.needs)
         result = tape.problem.batch.values.new_zeros(
             len(problem.batch), len(experiments), free, free
         )
@@ -96,10 +91,36 @@ def _places(count: int, order: int) -> Ints:
     return np.array([number[power(count, *each)] for each in product(range(count), repeat=order)])
 
 
+@dataclass(frozen=True)
+class Statistics:
+    """Those of one way of observing.
+
+    Attributes:
+        matrix: (observable, species), without those that conservation laws tie to others.
+        free: The number of free parameters.
+    """
+
+    matrix: Ints
+    free: int
+    method: MomentMethod
+
+    @classmethod
+    def of(cls, problem: Setup, observe: Sequence[str]) -> "Statistics":
+        """For that problem's method."""
+        assert isinstance(problem.method, MomentMethod)
+        matrix = readout(observe, problem.model.species)
+        rows = independent(problem.model, matrix)
+        return cls(matrix[rows if len(rows) else [0]], len(problem.free), problem.method)
+
+    def __call__(self, cumulants: Tensor) -> tuple[Tensor, Tensor]:
+        """F from the cumulants, (n, power, column); and how far C is from being a covariance."""
+        means_only = isinstance(self.method, SampleMoments) and self.method.means_only
+        return _per_cell(cumulants, len(self.matrix), self.free, self.method.needs, means_only)
+
+
 def _per_cell(
     cumulants: Tensor, count: int, free: int, order: int, means_only: bool
 ) -> tuple[Tensor, Tensor]:
-    """F from the cumulants, (n, power, column); and how far C is from being a covariance."""
     n = len(cumulants)
     means, second = (cumulants[:, _places(count, k), : 1 + free] for k in (1, 2))
     covariance = second[..., 0].view(n, count, count)

@@ -240,6 +240,13 @@ class Model:
         ).rstrip()
 
 
+def as_model(model: object) -> Model:
+    """Refuse anything but a model."""
+    if not isinstance(model, Model):
+        raise InputError(f"model must be an ft.Model, not {model!r:.80}.")
+    return model
+
+
 def _numbers(given: Mapping[str, float] | None, kind: str) -> Mapping[str, float]:
     items = as_mapping(given, f"{kind}s").items()
     return MappingProxyType({name: as_number(value, f'{kind} "{name}"') for name, value in items})

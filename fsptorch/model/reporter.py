@@ -7,7 +7,7 @@ import numpy as np
 
 from fsptorch.errors import InputError, LimitError
 from fsptorch.model.expression import NAME, renamed
-from fsptorch.model.network import Model
+from fsptorch.model.network import Model, as_model
 from fsptorch.model.reaction import Reaction
 from fsptorch.model.start import StateTable, Stationary
 from fsptorch.model.values import as_selection
@@ -24,8 +24,7 @@ def dual_reporter(model: Model, shared: Sequence[str] = ()) -> Model:
         model: The reaction network.
         shared: Species of which the cell has only one pool, such as a transcription factor.
     """
-    if not isinstance(model, Model):
-        raise InputError(f"model must be an ft.Model, not {model!r:.80}.")
+    as_model(model)
     shared = as_selection(shared, "shared", "species", model.species) if shared else ()
     own = {name for name in model.species if name not in shared}
     if not own:

@@ -39,6 +39,7 @@ class Closed(Equations, LinearSystem):
 
     Attributes:
         rows: The number of each unknown. The first is the constant 1.
+        view: (power seen, row), the observed moments in terms of them.
         raw: Whether they are raw moments.
     """
 
@@ -68,7 +69,7 @@ class Closed(Equations, LinearSystem):
                 check_size(len(equations))
         self.rows = {alpha: i for i, alpha in enumerate(by_degree(equations))}
         self.size, self._basis = len(self.rows), Basis(self.rows, self.like)
-        self._view = self.like.new_tensor(as_matrix(self.views, self.rows))
+        self.view = self.like.new_tensor(as_matrix(self.views, self.rows))
         self._assemble(equations)
 
     def _equation(self, alpha: Power) -> Row:
@@ -181,7 +182,7 @@ class Closed(Equations, LinearSystem):
             ) from None
 
     def _observe(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        found, gross = self._view @ z, z[..., 0].abs() @ self._view[self.squares].T
+        found, gross = self.view @ z, z[..., 0].abs() @ self.view[self.squares].abs().T
         if not self.raw:
             return found, gross
         cumulants = as_columns(

@@ -62,7 +62,10 @@ class Equations(System):
 
     def observe(self, z: Tensor) -> Tensor:
         """The cumulants, (n, power seen, column), without variances that are only noise."""
-        cumulants, gross = self._observe(z)
+        return self.denoised(*self._observe(z))
+
+    def denoised(self, cumulants: Tensor, gross: Tensor) -> Tensor:
+        """The same, from what `_observe` gives."""
         cumulants[:, 1 : 1 + len(self.matrix), 0] += self._offsets
         noise = cumulants[:, self.squares, 0].abs() <= _FAINT + _CANCELLED * gross
         involves = self.like.new_tensor(

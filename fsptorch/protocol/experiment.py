@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fsptorch.errors import InputError, located, unknown
-from fsptorch.model.network import Model
+from fsptorch.model.network import Model, as_model
 from fsptorch.model.values import Variable, as_mapping, as_texts
 from fsptorch.protocol.signals import Curve, Signal, Steps, as_signal
 
@@ -144,8 +144,7 @@ def readout(observe: Sequence[str], species: Sequence[str]) -> NDArray[np.int64]
 
 def as_experiments(given: Any, model: Model) -> list[Experiment]:
     """One experiment or several, each checked against the model."""
-    if not isinstance(model, Model):
-        raise InputError(f"model must be an ft.Model, not {model!r:.80}.")
+    as_model(model)
     experiments = list(given) if isinstance(given, Sequence) else [given]
     if not experiments or not all(isinstance(e, Experiment) for e in experiments):
         raise InputError(f"expected an ft.Experiment or a list of them, not {given!r:.80}.")

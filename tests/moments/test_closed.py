@@ -260,6 +260,6 @@ def test_only_the_samples_that_would_cancel_are_centred_and_all_keep_their_digit
         [" -> G; 0", " -> P; c * G", "P -> ; P"], {"k": 1, "b": 1}, initial={"G": 1}, extrinsic=laws
     )
     found = ft.fisher(
-        model, ft.Experiment([2000], 1, ["P"]), {"k": k, "b": 1e7 / k}, method=ft.SampleMoments()
+        model, ft.Experiment([60], 1, ["P"]), {"k": k, "b": 1e7 / k}, method=ft.SampleMoments()
     )
     assert max(map(fim_error, found, map(negative_binomial_information, k, 1e7 / k))) < 1e-5

@@ -98,11 +98,11 @@ def test_a_higher_order_comes_closer_to_the_fsp(closure, model, name):
 
 def test_functions_are_expanded_as_formulas_are():
     formula = ft.Model(
-        [" -> X; k / (1 + exp(X / h - 2)) * sqrt(4 + X)", "X -> ; min(X, 99)"], {"k": 9, "h": 8}
+        [" -> X; k / (1 + exp(X / h - 2)) * log(4 + X)", "X -> ; min(X, 99)"], {"k": 9, "h": 8}
     )
     function = formula.replace(
         reactions=[" -> X; k * f(X, h)", "X -> ; X"],
-        functions={"f": lambda x, h: torch.sigmoid(2 - x / h) * (4 + x) ** 0.5},
+        functions={"f": lambda x, h: torch.sigmoid(2 - x / h) * (3 + x).log1p()},
     )
     experiment, method = ft.Experiment([1, 2], 1, ["X"]), ft.Gaussian(closure="normal")
     assert fim_error(*(ft.fisher(m, experiment, method=method) for m in (formula, function))) < 1e-6

@@ -1,0 +1,228 @@
+"""Share a budget among designs, in whole units.
+
+Under the default averages the score is concave in the amounts, so its tangent at any allocation
+bounds every other from above.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.design.objective import CHUNK, Objective
+from fsptorch.engine.operator import Floats
+from fsptorch.errors import InputError
+from fsptorch.information.uncertainty import covariance
+
+Worth = Callable[[Tensor], Tensor]  # From (sample, n, free, free) to (n,), on a logarithmic scale.
+_ENTERING = 12  # Designs that may join the support at once.
+
+
+@dataclass(frozen=True)
+class Purse:
+    """A budget.
+
+    Attributes:
+        costs: (design,), of a unit of each.
+        most: Units of any one design.
+    """
+
+    budget: float
+    costs: Floats
+    most: float = np.inf
+
+    def best_for(self, values: Floats) -> Floats:
+        """The amounts, not whole, that maximise their sum with those values."""
+        order = np.argsort(-values / self.costs, kind="stable")
+        full = np.minimum(self.most * self.costs[order], self.budget)
+        spent = np.clip(self.budget - (full.cumsum() - full), 0, full)
+        return (spent / self.costs[order])[np.argsort(order)]
+
+
+def allocate(objective: Objective, purse: Purse) -> tuple[Floats, float | None]:
+    """The whole amounts; and if known, the most times their information that any others give."""
+    even = np.minimum(purse.budget / len(purse.costs) / purse.costs, purse.most)
+    objective = replace(objective, blind=objective.hopeless)
+    objective.check_sight("no allocation")
+    smooth = replace(objective, criterion=replace(objective.criterion, average="default"))
+    relaxed = _relaxed(objective, _worth(smooth, even), purse)
+    worth = _worth(objective, even)
+    amounts = _whole(objective, worth, purse, relaxed)
+    criterion = objective.criterion
+    concave = criterion.average == "default" or (
+        criterion.average == "mean" and not criterion.logarithmic
+    )
+    if objective.blind or not concave:
+        return amounts, None
+    with torch.enable_grad():
+        at = objective.base.new_tensor(relaxed).requires_grad_()
+        top = criterion.score(objective.merit_of(_total(objective, at[None]) + objective.ridge))[0]
+        slope = torch.autograd.grad(top, at)[0].cpu().numpy()
+    ceiling = top.detach() + float(slope @ (purse.best_for(slope) - relaxed))
+    score = criterion.score(objective.merit_of(_total(objective, at.new_tensor(amounts)[None])))[0]
+    bound = float(criterion.gain(ceiling, score, objective.directions))
+    return amounts, max(bound, 1.0) if 0 < bound < np.inf else None
+
+
+def fewest(objective: Objective, known: Tensor, variances: dict[int, float]) -> Floats:
+    """The fewest whole units found that bring the median variance of each row to its bound."""
+    rows, bounds = list(variances), known.new_tensor(list(variances.values()))
+    objective, count = replace(objective, base=known), len(objective.singles)
+
+    def enough(amounts: Floats) -> bool:
+        found = covariance(_total(objective, known.new_tensor(amounts)[None])[:, 0]).diagonal(
+            dim1=1, dim2=2
+        )
+        return bool((found[:, rows].sort(0).values[len(found) // 2] <= bounds).all())
+
+    def worth(total: Tensor) -> Tensor:
+        ridge = 1e-12 * total.diagonal(dim1=2, dim2=3).sum(2, keepdim=True).expand(
+            -1, -1, total.shape[2]
+        )
+        found = (total + ridge.diag_embed()).inverse().diagonal(dim1=2, dim2=3)[..., rows]
+        return -(50 * (found / bounds).log().mean(0)).logsumexp(1) / 50
+
+    def scaled(shares: Floats) -> float:
+        low, high = 0.0, 1.0
+        while not enough(high * shares):
+            if (high := 4 * high) > 1e12:
+                raise InputError(
+                    "no number of cells gives that precision, since these experiments cannot tell "
+                    "the parameters apart. Add other times, inputs or species."
+                )
+        while high - low > 0.01:
+            middle = (low + high) / 2
+            low, high = (low, middle) if enough(middle * shares) else (middle, high)
+        return high
+
+    if enough(np.zeros(count)):
+        return np.zeros(count)
+    shares = np.full(count, 1 / count)
+    for _ in range(3):  # The best shares depend on the total, if something is known already.
+        total = scaled(shares)
+        better = _relaxed(objective, worth, Purse(total, np.ones(count))) / total
+        shares = better if enough(1.01 * total * better) else shares
+    amounts = np.ceil(scaled(shares) * shares - 1e-6)
+    for i in np.argsort(amounts):
+        while amounts[i] and enough(amounts - (np.arange(count) == i)):
+            amounts[i] -= 1
+    return amounts
+
+
+def _total(objective: Objective, amounts: Tensor) -> Tensor:
+    return torch.einsum("nd,sdij->snij", amounts, objective.information) + objective.base[:, None]
+
+
+def _worth(objective: Objective, usual: Floats) -> Worth:
+    criterion = objective.criterion
+    unit = criterion.score(
+        objective.merit_of(_total(objective, objective.base.new_tensor(usual)[None]))
+    )
+    return lambda total: criterion.gain(
+        criterion.score(objective.merit_of(total)), unit, objective.directions
+    ).log()
+
+
+def _relaxed(objective: Objective, worth: Worth, purse: Purse) -> Floats:
+    """The best amounts if they need not be whole, on a support that grows where it should."""
+    from scipy.optimize import minimize  # Slow to import.
+
+    units, count = purse.budget / purse.costs, len(purse.costs)
+    caps = np.minimum(purse.most / units, 1)
+    if caps.sum() <= 1:
+        return caps * units
+
+    def evaluate(shares: Floats) -> tuple[float, Floats]:
+        with torch.enable_grad():
+            at = objective.base.new_tensor(shares * units).requires_grad_()
+            value = worth(_total(objective, at[None]))[0]
+            return value.item(), torch.autograd.grad(value, at)[0].cpu().numpy() * units
+
+    def mixed(x: Floats) -> Floats:
+        """A trace of every design keeps the matrices regular."""
+        shares = 1e-7 * even
+        shares[support] += x
+        return shares
+
+    def loss(x: Floats) -> tuple[float, Floats]:
+        value, slope = evaluate(mixed(x))
+        return -value, -slope[support].clip(max=1e4)
+
+    shares = even = caps / caps.sum()
+    for _ in range(100 if count > 5 * _ENTERING else 0):  # Multiplicative steps thin a large field.
+        shares = np.minimum(shares * evaluate(shares)[1].clip(min=1e-12) ** 0.5, 1)
+        shares = np.minimum(shares / shares.sum(), caps)
+    support = np.argsort(-shares, kind="stable")[: max(5 * _ENTERING, int(2 / caps.max()))]
+    for _ in range(30):
+        spent = {"type": "ineq", "fun": lambda x: 1 - x.sum(), "jac": lambda x: -np.ones(len(x))}
+        with warnings.catch_warnings(action="ignore"):  # That a trial point was clipped.
+            limits, options = [(0, cap) for cap in caps[support]], {"maxiter": 200, "ftol": 1e-12}
+            x = minimize(
+                loss,
+                shares[support],
+                jac=True,
+                method="SLSQP",
+                bounds=limits,
+                constraints=spent,
+                options=options,
+            ).x  # type: ignore[call-overload]
+        if evaluate(mixed(x) / max(x.sum(), 1))[0] < evaluate(shares)[0] - 1e-6:
+            break
+        shares = mixed(x) / max(x.sum(), 1)
+        slope, support = evaluate(shares)[1], support[x > 1e-6]
+        entering = np.setdiff1d(np.argsort(-slope)[: _ENTERING + len(support)], support)
+        entering = entering[slope[entering] > slope[support].min() * (1 + 1e-4)]
+        if not len(entering):
+            break
+        support = np.append(support, entering)
+    return np.minimum(shares / max(shares.sum(), 1), caps) * units
+
+
+def _whole(objective: Objective, worth: Worth, purse: Purse, relaxed: Floats) -> Floats:
+    """Round down, spend what is left one unit at a time, and move units while that helps."""
+    amounts, costs, information = (
+        np.floor(relaxed + 1e-3).clip(max=purse.most),
+        purse.costs,
+        objective.information,
+    )
+    amounts = amounts if amounts @ costs <= purse.budget else np.floor(relaxed)
+    size = max(1, CHUNK // objective.base.numel())
+
+    def best_addition(rest: Floats, units: Floats) -> tuple[int, float]:
+        total, own = (
+            _total(objective, information.new_tensor(rest)[None]),
+            np.flatnonzero(units > 0),
+        )
+        parts = np.split(own, range(size, len(own), size))
+        values = [
+            worth(total + information[:, part] * total.new_tensor(units[part])[:, None, None])
+            for part in parts
+            if len(part)
+        ]
+        if not values:
+            return 0, -np.inf
+        value, place = torch.cat(values).nan_to_num(-1e300).max(0)
+        return int(own[int(place)]), float(value)
+
+    def room(rest: Floats) -> Floats:
+        return np.minimum(np.floor((purse.budget - rest @ costs) / costs + 1e-9), purse.most - rest)
+
+    while room(amounts).max() >= 1:
+        units = np.minimum(room(amounts), np.ceil(room(amounts) / 20))
+        added = best_addition(amounts, units)[0]
+        amounts[added] += units[added]
+    value = float(worth(_total(objective, information.new_tensor(amounts)[None])))
+    stride = 2 ** int(np.log2(max(amounts.max() / 2, 1)))
+    while stride:
+        moved = False
+        for i in np.flatnonzero(amounts):
+            rest = amounts - min(stride, amounts[i]) * (np.arange(len(amounts)) == i)
+            added, reached = best_addition(rest, room(rest))
+            if reached > value + 1e-10:
+                rest[added] += room(rest)[added]
+                amounts, value, moved = rest, reached, True
+        stride = stride if moved else stride // 2
+    return amounts

@@ -1,0 +1,120 @@
+"""Fisher matrices for many switching patterns on one time grid, from stored propagators.
+
+It needs cumulants that close, and rates that are constant between switches. The state is the
+cumulants, followed by the derivatives of those up to the second.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsptorch.dynamics.drive import Drive, Exposure
+from fsptorch.dynamics.setup import Setup
+from fsptorch.engine.kernels.chain import chain
+from fsptorch.engine.operator import Ints
+from fsptorch.information.statistics import Statistics
+from fsptorch.moments.closed import Closed
+from fsptorch.moments.method import MomentMethod
+from fsptorch.moments.sweep import Solver
+from fsptorch.protocol.experiment import Experiment
+
+RADIX = 16  # A wait is made of one propagator for each digit of its number of steps.
+_MOST_ROWS = 500
+
+
+def number(setting: int, place: int, digit: int, places: int) -> int:
+    """That of the propagator over digit × RADIX^place steps, under that setting of the inputs."""
+    return (setting * places + place) * (RADIX - 1) + digit - 1
+
+
+class Propagated:
+    """For one way of observing. Make it with `of`."""
+
+    def __init__(
+        self,
+        equations: Closed,
+        statistics: Statistics,
+        settings: list[Experiment],
+        step: float,
+        places: int,
+    ) -> None:
+        self._equations, self._statistics, problem = equations, statistics, equations.problem
+        samples, size, free = np.arange(len(problem.batch)), equations.size, len(problem.free)
+        low = sum(sum(alpha) <= 2 for alpha in equations.rows)
+        # The state's entries, as rows and columns of z.
+        rows = np.concatenate([np.arange(size), np.tile(np.arange(1, low), free)])
+        columns = np.concatenate([np.zeros(size, np.int64), 1 + np.arange(free).repeat(low - 1)])
+        exposures = [Exposure(each, each.pieces(0), 0, 0, None) for each in settings]
+        self._start = equations.start(Drive(problem, exposures[:1], samples))[
+            :, rows, columns
+        ].contiguous()
+        basis = equations.like.new_zeros(len(rows), size, 1 + free)
+        basis[np.arange(len(rows)), rows, columns] = 1
+        self._view = equations.view @ basis
+
+        same, driven = (
+            torch.from_numpy(mask).to(basis.device)
+            for mask in (columns[:, None] == columns, (columns[:, None] > 0) & (columns == 0))
+        )
+        steps = []
+        for exposure in exposures:
+            conditions = Drive(problem, [exposure], samples).at(samples, np.zeros(len(samples)))
+            dense = equations.operator(conditions).dense()
+            matrix = (
+                dense[:, rows[:, None], rows, 0] * same
+                + dense[:, rows[:, None], rows, columns[:, None]] * driven
+            )
+            steps.append(step * matrix)
+        reach = (torch.stack(steps) != 0).any(0).any(0).cpu().numpy() + np.eye(len(rows))
+        for _ in range(len(rows).bit_length()):
+            reach = np.sign(reach @ reach)
+        self._row, self._column = reach.nonzero()
+        table = []
+        for matrix in steps:
+            unit = torch.linalg.matrix_exp(matrix)
+            for _ in range(places):
+                power = unit
+                for _ in range(RADIX - 1):
+                    table.append(power[:, self._row, self._column])
+                    power = power @ unit
+                unit = power
+        self._table = torch.stack(table, 1)
+
+    @classmethod
+    def of(
+        cls, problem: Setup, settings: list[Experiment], step: float, places: int
+    ) -> "Propagated | None":
+        """Given an experiment that holds each setting from 0; None if the model does not suit."""
+        if not isinstance(problem.method, MomentMethod) or problem.model.varies:
+            return None
+        statistics = Statistics.of(problem, settings[0].observe)
+        equations = Solver(problem, settings, statistics.matrix, problem.method.needs).equations
+        if not isinstance(equations, Closed) or equations.raw or equations.size > _MOST_ROWS:
+            return None
+        numbers = (
+            len(problem.batch)
+            * len(settings)
+            * equations.size**2
+            * (problem.width + places * RADIX / 2)
+        )
+        return (
+            cls(equations, statistics, settings, step, places)
+            if 8 * numbers < problem.budget.room
+            else None
+        )
+
+    def __call__(self, samples: slice, programs: Ints, outputs: Ints, count: int) -> Tensor:
+        """F for each cell, (sample, output, free, free). The arguments are as for `chain`."""
+        y = chain(
+            self._row,
+            self._column,
+            self._table[samples],
+            self._start[samples],
+            programs,
+            outputs,
+            count,
+        )
+        flat, view, equations = y.flatten(0, 1), self._view, self._equations
+        cumulants = (flat @ view.flatten(1)).view(len(flat), *view.shape[1:])
+        gross = flat.abs() @ view[:, equations.squares, 0].abs()
+        return self._statistics(equations.denoised(cumulants, gross))[0].unflatten(0, y.shape[:2])

@@ -1,0 +1,83 @@
+"""How far a search has come, by steps or by the clock, and its checkpoint."""
+
+import os
+import time
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from fsptorch.errors import InputError
+
+FORMAT = 1
+_EVERY = 10.0  # Seconds between checkpoints.
+
+
+class Progress:
+    """A search's budget.
+
+    Args:
+        seconds: For the whole search, or None.
+        path: Of the checkpoint, or None.
+        identity: Tells this search from others.
+        bar: Shows the share that is done.
+
+    Attributes:
+        saved: The arrays of an earlier run of this search, if there was one.
+    """
+
+    def __init__(
+        self, seconds: float | None, path: Path | None, identity: str, bar: "tqdm[Any]"
+    ) -> None:
+        self.seconds, self.path, self.identity, self.bar = seconds or np.inf, path, identity, bar
+        self.saved = self._load(path) if path and path.exists() else {}
+        self._began = time.monotonic() - float(self.saved.get("elapsed", 0))
+        self._due = time.monotonic() + _EVERY
+
+    @property
+    def spent(self) -> float:
+        """The share of the time."""
+        return (time.monotonic() - self._began) / self.seconds
+
+    def show(self, share: float) -> None:
+        """Move the bar."""
+        self.bar.update(max(int(100 * min(share, 1)) - self.bar.n, 0))
+
+    def save(self, arrays: Mapping[str, Any], now: bool = False) -> None:
+        """Write the checkpoint if it is due. A kill leaves the one before."""
+        if self.path is None or not (now or time.monotonic() > self._due):
+            return
+        draft = self.path.with_name(self.path.name + ".writing")
+        known: dict[str, Any] = {
+            "format": FORMAT,
+            "identity": self.identity,
+            "elapsed": time.monotonic() - self._began,
+        }
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with draft.open("wb") as file:
+                np.savez(file, **(known | dict(arrays)))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.path)
+        except OSError as error:
+            raise InputError(
+                f"cannot write the checkpoint {self.path}: {error.strerror}."
+            ) from None
+        self._due = time.monotonic() + _EVERY
+
+    def _load(self, path: Path) -> dict[str, Any]:
+        try:
+            with np.load(path, allow_pickle=False) as file:
+                saved = dict(file)
+            same = saved["format"] == FORMAT and saved["identity"] == self.identity
+        except (OSError, ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile):
+            raise InputError(f"{path} is not a checkpoint. Name another file.") from None
+        if not same:
+            raise InputError(
+                f"{path} is the checkpoint of another search. Delete it, or put this one elsewhere."
+            )
+        return saved

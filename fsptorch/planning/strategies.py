@@ -1,0 +1,212 @@
+"""Ways to search. Each leaves its best design so far in the climb that it is given."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from fsptorch.engine.operator import Floats
+from fsptorch.model.values import as_whole
+from fsptorch.planning.designs import Bench, Designs
+from fsptorch.planning.exchange import exchange
+from fsptorch.planning.judge import Judge
+from fsptorch.planning.progress import Progress
+from fsptorch.planning.rules import SHARE, TIME, allows
+
+_WALK = 0.85  # The share of the time for the chains. The rest is for what follows them.
+_HOT, _COLD = 0.08, 0.001  # In logarithms of the information.
+_CULLS = 60
+_RETIMINGS = 12  # For each new pattern, where those take no solve.
+
+
+@dataclass
+class Climb:
+    """A search under way.
+
+    Attributes:
+        seed: With the number of a step, it decides that step.
+        share: Into how many parts the chains are divided, of which this is one.
+        steps: For each chain, or None for as many as suit.
+        best: The best design so far.
+        curves: If times were placed one by one, (sample, slot): the score with it there.
+    """
+
+    judge: Judge
+    progress: Progress
+    seed: tuple[int, ...]
+    share: int
+    steps: int | None
+    best: Designs
+    height: float = -np.inf
+    curves: list[Floats] = field(default_factory=list)
+
+    def offer(self, designs: Designs, heights: Floats) -> bool:
+        """Keep the highest of them, if it is the best so far."""
+        better = len(heights) > 0 and heights.max() > self.height + 1e-12
+        if better:
+            self.best, self.height = designs[[int(heights.argmax())]], float(heights.max())
+        return better
+
+
+def scattered(
+    bench: Bench, count: int, seed: tuple[int, ...], patterns: float = 0.6, linked: bool = True
+) -> Designs:
+    """Random designs."""
+    designs = bench.plain().repeated(count)
+    for each in np.random.default_rng(seed).integers(2**32, size=60):
+        designs = bench.propose(designs, each, patterns, linked)
+    return designs
+
+
+@dataclass(frozen=True)
+class Strategy(ABC):
+    """Runs chains of random changes.
+
+    Attributes:
+        chains: How many; by default 256 if designs are quick to score, and else 6.
+    """
+
+    chains: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.chains is not None:
+            object.__setattr__(self, "chains", as_whole(self.chains, "chains", 1, 10**6))
+
+    @abstractmethod
+    def run(self, climb: Climb) -> None:
+        """Search."""
+
+    def _walk(self, climb: Climb, samples_too: bool, temperatures: tuple[float, float]) -> None:
+        """Metropolis steps, as it cools. With the samples too, the lowest chains make way."""
+        judge, progress, saved = climb.judge, climb.progress, climb.progress.saved
+        bench, scorer = judge.bench, judge.scorer
+        count = -(-(self.chains or (256 if scorer.quick else 6)) // climb.share)
+        steps = climb.steps or (12_000 if scorer.quick else 300)
+        kinds = [(1.0, False)]
+        if samples_too:
+            kinds = (
+                [(1.0, True), *[(0.0, False)] * _RETIMINGS]
+                if scorer.keeps_times
+                else [(0.65, True)]
+            )
+        if saved:
+            designs, step, done = (
+                Designs(saved["events"], saved["samples"]),
+                int(saved["step"]),
+                float(saved["done"]),
+            )
+            best = Designs(saved["best_events"], saved["best_samples"])
+            climb.offer(best, judge(best)[0])
+        else:
+            designs, step, done = (
+                scattered(bench, count, climb.seed, 0.6 if samples_too else 1, samples_too),
+                0,
+                0.0,
+            )
+        heights, merits = judge(designs)
+        climb.offer(designs, heights)
+
+        def state() -> dict[str, object]:
+            best = {"best_events": climb.best.events, "best_samples": climb.best.samples}
+            return {
+                "events": designs.events,
+                "samples": designs.samples,
+                "step": step,
+                "done": done,
+            } | best
+
+        kept = state()
+        try:
+            while done < 1:
+                random = np.random.default_rng([*climb.seed, step])
+                temperature = temperatures[0] * (temperatures[1] / temperatures[0]) ** done
+                designs = designs[np.arange(count)]  # The state that is kept stays whole.
+                for patterns, linked in kinds:
+                    new = bench.propose(designs, int(random.integers(2**32)), patterns, linked)
+                    slack = temperature * random.exponential(size=count)
+                    reached, found = judge(new, merits, slack)
+                    taken = reached > heights - slack
+                    designs[taken], heights[taken], merits[:, taken] = (
+                        new[taken],
+                        reached[taken],
+                        found[:, taken],
+                    )
+                    climb.offer(new, reached)
+                before, step = done, step + 1
+                done = max(step / steps, progress.spent / _WALK)
+                if (
+                    samples_too
+                    and int(done * _CULLS) > int(before * _CULLS)
+                    and random.random() < count / 16
+                ):
+                    order = np.argsort(heights, kind="stable")
+                    low = order[: max(count // 12, 1)]
+                    high = random.choice(order[-max(count // 3, 1) :], len(low))
+                    designs[low], heights[low], merits[:, low] = (
+                        designs[high],
+                        heights[high],
+                        merits[:, high],
+                    )
+                kept = state()
+                progress.show(_WALK * done)
+                progress.save(kept)
+        finally:
+            progress.save(kept, now=True)
+
+
+@dataclass(frozen=True)
+class Annealing(Strategy):
+    """Many chains change patterns, times and cells together. Exchange steps follow."""
+
+    def run(self, climb: Climb) -> None:
+        """Search."""
+        self._walk(climb, True, (_HOT, _COLD))
+        while climb.progress.spent < 0.95:
+            climbed = False
+            for batch in exchange(climb.judge, lambda: climb.best):
+                if climb.progress.spent < 0.95:
+                    rival = climb.judge(climb.best)[1].repeat(len(batch), 1)
+                    climbed |= climb.offer(batch, climb.judge(batch, rival)[0])
+            if not climbed:
+                break
+
+
+@dataclass(frozen=True)
+class Sequential(Strategy):
+    """Ruess et al.'s: a random walk over patterns at even times, then times one by one.
+
+    As they did, it puts the first two at the end and in the middle.
+    """
+
+    def run(self, climb: Climb) -> None:
+        """Search."""
+        self._walk(climb, False, (0.01, 0.01))
+        judge, bench, design = climb.judge, climb.judge.bench, climb.best.repeated(1)
+        objective, count = judge.objective, int((design.samples[0, :, SHARE] > 0).sum())
+        # The first few alone are singular. A trace of the equally spaced ones lets them be ranked.
+        known = objective.base[:, None] + 1e-3 * judge.information(design)
+        cells, design.samples[0, :, SHARE] = bench.cells(design.samples[0]).max(), 0
+        for s in range(count):
+            trials = design.repeated(len(bench.slots))
+            trials.samples[:, s, TIME], trials.samples[:, s, SHARE] = bench.slots, 1
+            fits = np.array(
+                [
+                    allows(bench.rules, *each)
+                    for each in zip(trials.events, trials.samples, strict=True)
+                ]
+            )
+            if not fits.any():
+                break
+            trials = trials[fits]
+            gained = cells * torch.cat(
+                [judge.scorer.per_cell(trials, stage)[:, :, s] for stage in judge.stages]
+            )
+            scores = objective.criterion.score(objective.merit_of(known + gained)).cpu().numpy()
+            best = int(np.abs(bench.slots[fits] - bench.rules.horizon / (s + 1)).argmin())
+            if s > 1 or count < 3:
+                climb.curves.append(np.full(len(bench.slots), np.nan))
+                climb.curves[-1][fits], best = scores, int(scores.argmax())
+            design, known = trials[[best]], known + gained[:, best, None]
+        climb.height = -np.inf  # The curves describe this design, even if the even times beat it.
+        climb.offer(bench.allowed(design), judge(design)[0])
