@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--reporter", choices=["single", "dual"], default="single")
     parser.add_argument("--target", choices=FREE, default="mu_a")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--seconds", type=float, default=50)
+    parser.add_argument("--steps", type=int, help="for each chain, in place of 50 seconds")
     parser.add_argument("--sequential", action="store_true", help="use the paper's own procedure")
     parser.add_argument("--device")
     args = parser.parse_args()
@@ -38,7 +38,8 @@ def main() -> None:
         lab,
         criterion=ft.Ds([args.target]),
         strategy=ft.Sequential() if args.sequential else ft.Annealing(),
-        seconds=args.seconds,
+        seconds=None if args.steps else 50,
+        steps=args.steps,
         seed=args.seed,
         progress=True,
         **shared,

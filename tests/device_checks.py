@@ -114,6 +114,12 @@ def _mixture(device, kernel):
     )
 
 
+def _search(device, kernel):
+    lab = ft.Lab(3, ["C"], {"u": ft.Switch(switches=2)}, step=1, samples=3, budget=100)
+    options = {"method": ft.SampleMoments(kernel=kernel), "device": device, "free": ["k", "e"]}
+    return ft.search(INDUCED, lab, K, strategy=ft.Annealing(8), steps=5, **options).information
+
+
 FEATURES = {
     "solve": _solve,
     "fisher": lambda device, kernel: ft.fisher(
@@ -135,4 +141,5 @@ FEATURES = {
         [" -> C; 9 * a * u", "C -> ; 4 * C + C^2"],
     ),
     "mixture": _mixture,
+    "search": _search,
 }

@@ -57,7 +57,7 @@ def summarise(study: Study, schedule: Schedule) -> list[Passage]:
     if schedule.blind:
         notes.append(f"The score leaves out {schedule.blind} direction(s) that it does not inform.")
     head = Passage(
-        f"{study.title}: the best of {schedule.scored:,} {'wells' if plate else 'schedules'} scored",
+        f"{study.title}: the best of {schedule.scored:,} {'wells' if plate else 'schedules'}",
         notes=notes,
     )
     steps = _wells(study, schedule) if plate else _steps(study, schedule)
@@ -96,7 +96,7 @@ def pictures(study: Study, schedule: Schedule) -> list[Pictures]:
     caption = "Each input's level over time. A stem marks a sample, and its height the cells."
     found = [Pictures("Timeline", caption, partial(_timeline, study, schedule))]
     if schedule.curves:
-        caption = "The score with one more sample at each time, from the bottom up. A dot marks where it went."
+        caption = "The score with one more sample at each time. A dot marks where it went."
         found.append(Pictures("Placing the samples", caption, partial(_curves, study, schedule)))
     return found
 

@@ -22,11 +22,15 @@ def whiten(covariance: Tensor, right: Tensor, scale: Tensor, least: float) -> tu
     """
     size, units = covariance.shape[1], scale.detach().where(scale > 0, 1).rsqrt()
     rest = torch.cat([covariance * units[:, None], right], 2) * units[..., None]
-    members, rows = torch.arange(len(rest), device=rest.device), [rest[:, :0, size:]]
+    rest = rest.permute(1, 2, 0).contiguous()  # With the batch last, each operation is a long loop.
+    rows = []
     for _ in range(size):
-        pivot, place = rest.diagonal(dim1=1, dim2=2).max(1)
-        row = rest[members, place] * pivot.where(pivot > least, torch.inf).rsqrt()[:, None]
-        rest = rest - row[:, :size, None] * row[:, None]
-        rows.append(row[:, None, size:])
-    left = rest[..., :size].detach().abs().flatten(1)
-    return torch.cat(rows, 1), left.amax(1) if size else left.sum(1)
+        row, pivot = rest[0], rest[0, 0]
+        for i in range(1, size):
+            larger = rest[i, i] > pivot
+            row, pivot = rest[i].where(larger, row), rest[i, i].where(larger, pivot)
+        rows.append(row * pivot.where(pivot > least, torch.inf).rsqrt())
+        rest = rest.addcmul(rows[-1][:size, None], rows[-1], value=-1)
+    return torch.stack(rows)[:, size:].permute(2, 0, 1).contiguous(), rest[
+        :, :size
+    ].detach().abs().amax((0, 1))

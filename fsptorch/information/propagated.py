@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fsptorch.dynamics.drive import Drive, Exposure
 from fsptorch.dynamics.setup import Setup
-from fsptorch.engine.kernels.chain import chain
+from fsptorch.engine.kernels.chain import Chain
 from fsptorch.engine.operator import Ints
 from fsptorch.information.statistics import Statistics
 from fsptorch.moments.closed import Closed
@@ -30,6 +30,7 @@ def number(setting: int, place: int, digit: int, places: int) -> int:
 class Propagated:
     """For one way of observing. Make it with `of`."""
 
+    @torch.no_grad()
     def __init__(
         self,
         equations: Closed,
@@ -45,12 +46,12 @@ class Propagated:
         rows = np.concatenate([np.arange(size), np.tile(np.arange(1, low), free)])
         columns = np.concatenate([np.zeros(size, np.int64), 1 + np.arange(free).repeat(low - 1)])
         exposures = [Exposure(each, each.pieces(0), 0, 0, None) for each in settings]
-        self._start = equations.start(Drive(problem, exposures[:1], samples))[
-            :, rows, columns
-        ].contiguous()
+        start = equations.start(Drive(problem, exposures[:1], samples))[:, rows, columns]
         basis = equations.like.new_zeros(len(rows), size, 1 + free)
         basis[np.arange(len(rows)), rows, columns] = 1
-        self._view = equations.view @ basis
+        view = equations.view @ basis
+        shown = np.flatnonzero(view.flatten(1).any(1).cpu().numpy())
+        self._view = view[shown]
 
         same, driven = (
             torch.from_numpy(mask).to(basis.device)
@@ -68,17 +69,19 @@ class Propagated:
         reach = (torch.stack(steps) != 0).any(0).any(0).cpu().numpy() + np.eye(len(rows))
         for _ in range(len(rows).bit_length()):
             reach = np.sign(reach @ reach)
-        self._row, self._column = reach.nonzero()
+        row, column = reach.nonzero()
         table = []
         for matrix in steps:
             unit = torch.linalg.matrix_exp(matrix)
             for _ in range(places):
                 power = unit
                 for _ in range(RADIX - 1):
-                    table.append(power[:, self._row, self._column])
+                    table.append(power[:, row, column])
                     power = power @ unit
                 unit = power
-        self._table = torch.stack(table, 1)
+        self._chain = Chain(
+            row, column, torch.stack(table, 1).contiguous(), start.contiguous(), shown
+        )
 
     @classmethod
     def of(
@@ -104,16 +107,8 @@ class Propagated:
         )
 
     def __call__(self, samples: slice, programs: Ints, outputs: Ints, count: int) -> Tensor:
-        """F for each cell, (sample, output, free, free). The arguments are as for `chain`."""
-        y = chain(
-            self._row,
-            self._column,
-            self._table[samples],
-            self._start[samples],
-            programs,
-            outputs,
-            count,
-        )
+        """F for each cell, (sample, output, free, free). The arguments are as for `Chain.run`."""
+        y = self._chain.run(samples, programs, outputs, count)
         flat, view, equations = y.flatten(0, 1), self._view, self._equations
         cumulants = (flat @ view.flatten(1)).view(len(flat), *view.shape[1:])
         gross = flat.abs() @ view[:, equations.squares, 0].abs()

@@ -122,7 +122,8 @@ def _per_cell(
     cumulants: Tensor, count: int, free: int, order: int, means_only: bool
 ) -> tuple[Tensor, Tensor]:
     n = len(cumulants)
-    means, second = (cumulants[:, _places(count, k), : 1 + free] for k in (1, 2))
+    places = [torch.from_numpy(_places(count, k)).to(cumulants.device) for k in range(1, order + 1)]
+    means, second = (cumulants.index_select(1, each)[..., : 1 + free] for each in places[:2])
     covariance = second[..., 0].view(n, count, count)
     identity = torch.eye(count, dtype=means.dtype, device=means.device).expand(n, -1, -1)
     # In white variables, nearly dependent species do not square the condition number.
@@ -137,9 +138,16 @@ def _per_cell(
         noise = (present[:, i] * present[:, j] * means.new_tensor(1.0 + (i == j))).diag_embed()
         rest = pairs @ second[..., 1:]
         if order > 2:
-            third = pairs @ cumulants[:, _places(count, 3), 0].view(n, count**2, count) @ white.mT
+            third = (
+                pairs
+                @ cumulants[..., 0].gather(1, places[2].expand(n, -1)).view(n, count**2, count)
+                @ white.mT
+            )
             noise = (
-                noise + pairs @ cumulants[:, _places(count, 4), 0].view(n, count**2, -1) @ pairs.mT
+                noise
+                + pairs
+                @ cumulants[..., 0].gather(1, places[3].expand(n, -1)).view(n, count**2, -1)
+                @ pairs.mT
             )
             scale = noise.diagonal(dim1=1, dim2=2).clamp_min(1)
             # Only what the means do not already tell.

@@ -26,8 +26,7 @@ from fsptorch.errors import ModelError
 from fsptorch.moments.channels import Channels, check_size
 from fsptorch.moments.equations import FLOOR, Equations
 from fsptorch.moments.monomials import Basis, Power, as_matrix, by_degree, plus
-
-Row = dict[Power, dict[int, int]]  # For each unknown, the weight of each coefficient of the rates.
+from fsptorch.moments.symmetry import Row, representatives
 
 
 class Closed(Equations, LinearSystem):
@@ -67,13 +66,15 @@ class Closed(Equations, LinearSystem):
                 equations[alpha] = self._equation(alpha)
                 waiting += equations[alpha]
                 check_size(len(equations))
-        self.rows = {alpha: i for i, alpha in enumerate(by_degree(equations))}
+        same = representatives(equations, keys, channels)
+        self.rows = {alpha: i for i, alpha in enumerate(by_degree(set(same.values())))}
         self.size, self._basis = len(self.rows), Basis(self.rows, self.like)
-        self.view = self.like.new_tensor(as_matrix(self.views, self.rows))
-        self._assemble(equations)
+        self._numbers = {alpha: self.rows[other] for alpha, other in same.items()}
+        self.view = self.like.new_tensor(as_matrix(self.views, self._numbers)[:, : self.size])
+        self._assemble({alpha: equations[alpha] for alpha in self.rows})
 
     def _equation(self, alpha: Power) -> Row:
-        row: Row = defaultdict(lambda: defaultdict(int))
+        row: dict[Power, dict[int, int]] = defaultdict(lambda: defaultdict(int))
         for c, beta, weight in self.channels.terms(alpha):
             for gamma in self.channels.powers[c] or ():
                 # A constant has no joint cumulant with anything.
@@ -87,7 +88,7 @@ class Closed(Equations, LinearSystem):
         entries = [
             (
                 self.rows[alpha],
-                self.rows[beta],
+                self._numbers[beta],
                 slots.setdefault(tuple(sorted(sum_.items())), len(slots)),
             )
             for alpha, row in equations.items()
@@ -105,8 +106,8 @@ class Closed(Equations, LinearSystem):
         )
 
         first = 1 + sum(sum(alpha) == 1 for alpha in self.rows)
-        own, self._jacobian = (row < first) & (column < first), np.zeros((first, first), np.int64)
-        self._jacobian[row[own], column[own]] = slot[own]
+        own, self._jacobian = (row < first) & (column < first), np.zeros((len(slots), first, first))
+        np.add.at(self._jacobian, (slot[own], row[own], column[own]), 1)
         # Only entries within a loop move an eigenvalue. Scaled by α!, their columns add up to
         # zero where the reactions only convert, which makes Gershgorin's bounds sharp.
         reach = np.eye(self.size, dtype=np.float32)
@@ -116,7 +117,7 @@ class Closed(Equations, LinearSystem):
         self._order = np.argsort(-reach.sum(1), kind="stable")
         scale = np.array([float(prod(map(factorial, alpha))) for alpha in self.rows])
         self._centres, self._radii = np.zeros((2, len(slots), self.size))
-        self._centres[slot[row == column], column[row == column]] = 1
+        np.add.at(self._centres, (slot[row == column], column[row == column]), 1)
         weight = reach[column, row] * (row != column) * scale[column] / scale[row]
         np.add.at(self._radii, (slot, column), weight)
 
@@ -153,7 +154,9 @@ class Closed(Equations, LinearSystem):
         hi = np.where(hi > 1e-13 * np.abs(centre).max(1), hi, 0)
         lo = np.minimum((centre - radius).min(1), 2 * centre.min(1) - hi)
         if not self.raw and hi.any():  # Every eigenvalue is a sum of those for the means.
-            means = np.linalg.eigvals(values[:, self._jacobian]) * self.seen.degrees.max()
+            means = (
+                np.linalg.eigvals(np.tensordot(values, self._jacobian, 1)) * self.seen.degrees.max()
+            )
             lo, hi = -2 * np.abs(means).max(1), means.real.max(1)
             hi = np.where(hi > -1e-13 * lo, hi, 0)
         return np.stack([np.minimum(lo, -self._slowest), hi])

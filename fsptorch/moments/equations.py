@@ -68,6 +68,8 @@ class Equations(System):
         """The same, from what `_observe` gives."""
         cumulants[:, 1 : 1 + len(self.matrix), 0] += self._offsets
         noise = cumulants[:, self.squares, 0].abs() <= _FAINT + _CANCELLED * gross
+        if not noise.any():
+            return cumulants
         involves = self.like.new_tensor(
             [alpha if sum(alpha) > 1 else (0,) * len(alpha) for alpha in self.seen]
         )

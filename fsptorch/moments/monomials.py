@@ -128,5 +128,6 @@ def as_matrix(rows: Sequence[Mapping[Any, float]], columns: Mapping[Any, int] | 
     """The linear map whose rows have those weights."""
     matrix = np.zeros((len(rows), len(columns)))
     for row, weights in zip(matrix, rows, strict=True):
-        row[[columns[beta] for beta in weights]] = list(weights.values())
+        for beta, weight in weights.items():
+            row[columns[beta]] += weight
     return matrix

@@ -29,15 +29,15 @@ def propose(
     for n in range(len(events)):
         own, taken = new_events[n], new_samples[n]
         for _ in range(_TRIES):
-            if len(own) and random.random() < patterns:
-                if linked and random.random() < 0.25:
+            for _ in range(1 + (random.random() < 0.25)):  # Some ridges take two changes at once.
+                inputs = len(own) > 0 and random.random() < patterns
+                if inputs and linked and random.random() < 0.3:
                     _slide(rules, own, taken)
-                else:
+                elif inputs:
                     _change_track(rules, own, taken)
-                tidy(rules, own, taken)
-            else:
-                _change_sample(rules, own, taken)
-                if linked:
+                else:
+                    _change_sample(rules, own, taken)
+                if inputs or linked:
                     tidy(rules, own, taken)
             if allows(rules, own, taken) and (
                 _differ(own, events[n]) or _differ(taken, samples[n])
@@ -58,7 +58,7 @@ def _differ(a: Floats, b: Floats) -> bool:
 @numba.njit(cache=True, nogil=True)
 def _length(rules: Rules) -> float:
     """A whole number of steps, most often a small one."""
-    return np.floor((2 + rules.horizon / 2) ** (random.random() ** 1.5))
+    return np.floor((2 + rules.horizon / 2) ** (random.random() ** 2))
 
 
 @numba.njit(cache=True, nogil=True)
@@ -117,13 +117,20 @@ def _slide(rules: Rules, events: Floats, samples: Floats) -> None:
     run, shift, inputs = random.randint(rules.runs), _shift(rules), len(rules.resting)
     a, b = _somewhere(rules, events, samples), _somewhere(rules, events, samples)
     begin, end = min(a, b), max(a, b) if random.random() < 0.7 else rules.horizon
+    ramp = random.random() < 0.3
+
+    def moved(time: float) -> float:
+        """A ramp stretches the window, and carries along what follows it."""
+        if ramp:
+            return time + np.round(shift * min(max((time - begin) / (end - begin + 1), 0), 1))
+        return time + shift * (begin <= time <= end)
+
     for track in range(run * inputs, (run + 1) * inputs):
         for k in range(events.shape[1]):
-            if begin <= events[track, k, 0] <= end:
-                events[track, k, 0] += shift
+            events[track, k, 0] = moved(events[track, k, 0])
     for s in range(len(samples)):
-        if samples[s, RUN] == run and begin <= samples[s, TIME] <= end:
-            samples[s, TIME] += shift
+        if samples[s, RUN] == run:
+            samples[s, TIME] = moved(samples[s, TIME])
 
 
 @numba.njit(cache=True, nogil=True)
@@ -139,5 +146,10 @@ def _change_sample(rules: Rules, events: Floats, samples: Floats) -> None:
         own[VIEW] = random.randint(len(rules.cell_cost))
     else:
         own[TIME], own[SHARE] = _somewhere(rules, events, samples), own[SHARE] or 1.0
+        if random.random() < 0.4:  # Good times come in runs, so join one at its end.
+            step = max(np.ceil(rules.spacing - 1e-9), 1.0) * (2 * random.randint(2) - 1)
+            own[TIME] = samples[random.randint(len(samples)), TIME]
+            while (samples[:, TIME] == own[TIME]).sum() > 1:
+                own[TIME] += step
         if random.random() < 0.3:
             own[RUN], own[VIEW] = random.randint(rules.runs), random.randint(len(rules.cell_cost))

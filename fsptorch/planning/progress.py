@@ -13,7 +13,7 @@ from tqdm import tqdm
 from fsptorch.errors import InputError
 
 FORMAT = 1
-_EVERY = 10.0  # Seconds between checkpoints.
+_EVERY = 5.0  # Seconds between checkpoints.
 
 
 class Progress:

@@ -107,7 +107,7 @@ class Stored(Scorer):
 def _programs(
     events: Floats, parts: Ints, resting: Ints, samples: Floats, runs: int, view: int, places: int
 ) -> tuple[Ints, Ints]:
-    """For each design and experiment, the propagators and outputs, as `chain` takes them."""
+    """For each design and experiment, the propagators and outputs, as a `Chain` takes them."""
     inputs, count = len(resting), samples.shape[1]
     programs, outputs = np.full(
         (2, len(events) * runs, (inputs * events.shape[2] + count) * (places + 1)), -1

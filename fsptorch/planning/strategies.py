@@ -15,8 +15,9 @@ from fsptorch.planning.progress import Progress
 from fsptorch.planning.rules import SHARE, TIME, allows
 
 _WALK = 0.85  # The share of the time for the chains. The rest is for what follows them.
-_HOT, _COLD = 0.08, 0.001  # In logarithms of the information.
-_CULLS = 60
+_HOT, _WARM, _COLD = 0.015, 0.004, 0.0001  # In logarithms of the information.
+_ROUNDS = 3
+_KEPT = 0.2  # The share of the chains whose copies go into the next round.
 _RETIMINGS = 12  # For each new pattern, where those take no solve.
 
 
@@ -49,6 +50,13 @@ class Climb:
         return better
 
 
+def _temperature(done: float) -> float:
+    """It cools fully in each round, since only cold chains show which of them are best."""
+    turn, part = divmod(done * _ROUNDS, 1)
+    start = _HOT * (_WARM / _HOT) ** (turn / (_ROUNDS - 1))
+    return start * (_COLD / start) ** part**2
+
+
 def scattered(
     bench: Bench, count: int, seed: tuple[int, ...], patterns: float = 0.6, linked: bool = True
 ) -> Designs:
@@ -77,12 +85,12 @@ class Strategy(ABC):
     def run(self, climb: Climb) -> None:
         """Search."""
 
-    def _walk(self, climb: Climb, samples_too: bool, temperatures: tuple[float, float]) -> None:
+    def _walk(self, climb: Climb, samples_too: bool) -> None:
         """Metropolis steps, as it cools. With the samples too, the lowest chains make way."""
         judge, progress, saved = climb.judge, climb.progress, climb.progress.saved
         bench, scorer = judge.bench, judge.scorer
         count = -(-(self.chains or (256 if scorer.quick else 6)) // climb.share)
-        steps = climb.steps or (12_000 if scorer.quick else 300)
+        steps = climb.steps or (20_000 if scorer.quick else 300)
         kinds = [(1.0, False)]
         if samples_too:
             kinds = (
@@ -116,15 +124,16 @@ class Strategy(ABC):
                 "done": done,
             } | best
 
-        kept = state()
+        # What temperature suits depends on the problem, so the chains differ in it.
+        kept, ladder = state(), 4.0 ** np.resize(np.linspace(-1, 1, min(count, 7)), count)
         try:
             while done < 1:
                 random = np.random.default_rng([*climb.seed, step])
-                temperature = temperatures[0] * (temperatures[1] / temperatures[0]) ** done
+                temperature = _temperature(done) if samples_too else _WARM
                 designs = designs[np.arange(count)]  # The state that is kept stays whole.
                 for patterns, linked in kinds:
                     new = bench.propose(designs, int(random.integers(2**32)), patterns, linked)
-                    slack = temperature * random.exponential(size=count)
+                    slack = temperature * ladder * random.exponential(size=count)
                     reached, found = judge(new, merits, slack)
                     taken = reached > heights - slack
                     designs[taken], heights[taken], merits[:, taken] = (
@@ -135,14 +144,13 @@ class Strategy(ABC):
                     climb.offer(new, reached)
                 before, step = done, step + 1
                 done = max(step / steps, progress.spent / _WALK)
-                if (
-                    samples_too
-                    and int(done * _CULLS) > int(before * _CULLS)
-                    and random.random() < count / 16
-                ):
-                    order = np.argsort(heights, kind="stable")
-                    low = order[: max(count // 12, 1)]
-                    high = random.choice(order[-max(count // 3, 1) :], len(low))
+                if samples_too and int(before * _ROUNDS) < int(done * _ROUNDS) < _ROUNDS:
+                    order = np.argsort(-heights, kind="stable")
+                    different = order[np.diff(heights[order], prepend=np.inf) < -1e-9]
+                    low, high = (
+                        np.arange(count),
+                        np.resize(different[: int(np.ceil(_KEPT * count))], count),
+                    )
                     designs[low], heights[low], merits[:, low] = (
                         designs[high],
                         heights[high],
@@ -161,7 +169,7 @@ class Annealing(Strategy):
 
     def run(self, climb: Climb) -> None:
         """Search."""
-        self._walk(climb, True, (_HOT, _COLD))
+        self._walk(climb, True)
         while climb.progress.spent < 0.95:
             climbed = False
             for batch in exchange(climb.judge, lambda: climb.best):
@@ -181,7 +189,7 @@ class Sequential(Strategy):
 
     def run(self, climb: Climb) -> None:
         """Search."""
-        self._walk(climb, False, (0.01, 0.01))
+        self._walk(climb, False)
         judge, bench, design = climb.judge, climb.judge.bench, climb.best.repeated(1)
         objective, count = judge.objective, int((design.samples[0, :, SHARE] > 0).sum())
         # The first few alone are singular. A trace of the equally spaced ones lets them be ranked.

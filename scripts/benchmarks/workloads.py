@@ -206,7 +206,7 @@ def dual_reporter(samples: int = 1000, solves: int = 40) -> Iterator[Row]:
         for _ in range(3)
     ]
     own, scipy = median(run[0][0] for run in runs), median(run[1] for run in runs)
-    detail = f"{own:.2f} s; SciPy {scipy:.1f} s, scaled from {solves} solves by {best}"
+    detail = f"{own:.2f} s; SciPy {scipy:.1f} s, scaled from {solves} solves by {best[0]}"
     yield speed_up(
         "dual-reporter",
         scipy / own,
@@ -214,6 +214,30 @@ def dual_reporter(samples: int = 1000, solves: int = 40) -> Iterator[Row]:
         baselines.error(runs[0][0][1][:solves].numpy(), truth),
         detail,
     )
+
+
+def switch_search() -> Iterator[Row]:
+    """Designs scored per second in a whole search, against `expm_frechet` for each design."""
+    lab = partial(ft.Lab, 300, inputs={"g": ft.Switch()}, step=1, cells=1)
+    theta = np.array([ruess.GENE.parameters[name] for name in ruess.FREE])
+    options = {"criterion": ft.Ds(["mu_a"]), "free": ruess.FREE, "method": ft.SampleMoments()}
+    for name, model, observe in ("single", ruess.GENE, ["P"]), ("dual", ruess.DUAL, ["P_1", "P_2"]):
+        search, hand = partial(ft.search, model, lab(observe), **options), Reporters(len(observe))
+        search(steps=1)
+        own, found = timed(partial(search, steps=600, seed=1))
+        bench = Bench(lab(observe), model)
+        # The baseline gets the winner, and designs such as the chains begin with.
+        pool = scattered(bench, 10, (0,))
+        designs = [
+            *found.experiments,
+            *(bench.experiments(pool[[n]], np.ones(10))[0] for n in range(10)),
+        ]
+        began = time.perf_counter()
+        paths = [hand.path(theta, e.times, e.inputs["g"].times, "expm", 0) for e in designs]
+        scipy = (time.perf_counter() - began) / len(designs)
+        error = baselines.error(found.information.numpy(), hand.information(paths[0])[None])
+        detail = f"{found.scored / own:,.0f} a second; SciPy {1 / scipy:.1f}"
+        yield speed_up(f"switch-search: {name}", scipy * found.scored / own, 500, error, detail)
 
 
 def threads(samples: int = 16) -> Iterator[Row]:
@@ -258,6 +282,7 @@ WORKLOADS = {
     "bursting-stiff": partial(bursting, "bursting-stiff", 1000),
     "small": small,
     "dual-reporter": dual_reporter,
+    "switch-search": switch_search,
     "threads": threads,
     "scaling": scaling,
     "start-up": start_up,

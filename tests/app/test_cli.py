@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fsptorch as ft
-from fsptorch.app import cli, report
+from fsptorch.app import report
 from fsptorch.app.signals import read_signal
 from fsptorch.app.study import Study
 from tests.catalogue import birth_death
@@ -36,23 +36,6 @@ samples = 8
 choose = 2
 grid = { dt = { start = 0.5, stop = 2, step = 0.5 }, off = [1, 9] }
 """
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs `fsptorch design` on a study's text, and gives what it printed or its error."""
-    monkeypatch.chdir(tmp_path)
-
-    def design(text, *options):
-        (tmp_path / "study.toml").write_text(text, "utf-8")
-        monkeypatch.setattr(
-            sys, "argv", ["fsptorch", "design", "study.toml", "--out", "out", *options]
-        )
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, capsys.readouterr().out
-
-    return design
 
 
 def result(tmp_path):
