@@ -1,18 +1,16 @@
 """Score designs on common prior samples, and drop poor ones after a few of those."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fsptorch.design.objective import Objective
 from fsptorch.design.question import Question
-from fsptorch.engine.operator import Floats, Ints
-from fsptorch.engine.threads import parallel_map
+from fsptorch.engine.operator import Floats
 from fsptorch.planning.designs import Bench, Designs
-from fsptorch.planning.scorers import Solving, scorer
+from fsptorch.planning.scorers import Solving
+from fsptorch.planning.stored import scorer
 
 _CHUNK = 40_000  # Prior samples × samples of cells that are scored at once.
 
@@ -48,10 +46,6 @@ class Judge:
         """(prior sample, design, free, free)."""
         return torch.cat([self.scorer(designs, stage) for stage in self.stages])
 
-    def _merits(self, designs: Designs, stage: slice, objective: Objective, part: Ints) -> Floats:
-        matrices = self.scorer(designs[part], stage).nan_to_num(0, 0, 0) + objective.base[:, None]
-        return objective.merit_of(matrices).cpu().numpy()
-
     def height(self, merits: Floats) -> Floats:
         """(design,), from (prior sample, design)."""
         criterion = self.objective.criterion
@@ -71,16 +65,11 @@ class Judge:
         merits, alive = np.zeros((len(self.objective.base), len(designs))), np.arange(len(designs))
         for stage, objective in zip(self.stages, self._parts, strict=True):
             rows = len(alive) * (stage.stop - stage.start) * designs.samples.shape[1]
-            # Stored propagators may be used by several threads at once.
-            workers = self.problem.budget.workers if self.scorer.quick and rows > 1000 else 1
-            parts = np.array_split(
-                alive, max(min(len(alive), workers * -(-rows // (workers * _CHUNK))), 1)
-            )
-            score = partial(self._merits, designs, stage, objective)
-            for part, found in zip(
-                parts, parallel_map(score, parts, workers) if rows else (), strict=False
-            ):
-                merits[stage, part] = found
+            for part in np.array_split(alive, min(len(alive), -(-rows // _CHUNK))) if rows else ():
+                matrices = self.scorer(designs[part], stage).nan_to_num(0, 0, 0)
+                merits[stage, part] = (
+                    objective.merit_of(matrices + objective.base[:, None]).cpu().numpy()
+                )
             # A few samples say little about a quantile, or a mean that the largest ones rule.
             if (
                 rivals is not None

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 
 import fsptorch as ft
+from fsptorch.planning.designs import Bench
+from fsptorch.planning.strategies import scattered
 from scripts.benchmarks import baselines, systems
 from scripts.benchmarks.reporters import Reporters
 from tests import ruess

@@ -9,7 +9,7 @@ import torch
 
 import fsptorch as ft
 from fsptorch.design.question import Question
-from fsptorch.planning import scorers
+from fsptorch.planning import stored
 from fsptorch.planning.designs import Bench
 from fsptorch.planning.judge import Judge
 from fsptorch.planning.strategies import scattered
@@ -82,8 +82,9 @@ def test_every_limit_holds_in_every_design_and_in_the_answer():
 def test_stored_propagators_give_what_a_solve_gives(method):
     model = MODEL.replace(initial=ft.Stationary())
     bench, question = Bench(STRICT, model), Question.of(model, PRIOR, samples=3, method=method)
-    designs, quick = scattered(bench, 8, (1,)), scorers.scorer(bench, question.setup)
+    designs, quick = scattered(bench, 8, (1,)), stored.scorer(bench, question.setup)
     assert quick.quick
+    quick(bench.propose(designs, 0, 0.5), slice(1, 3))  # Parts of these are remembered.
     for n, found in enumerate(quick(designs, slice(1, 3)).unbind(1)):
         experiments = bench.experiments(designs[[n]], bench.cells(designs.samples[n]))
         exact = ft.fisher(model, experiments, question.theta, method=method).sum(1)
