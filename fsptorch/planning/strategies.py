@@ -15,9 +15,10 @@ from fsptorch.planning.progress import Progress
 from fsptorch.planning.rules import SHARE, TIME, allows
 
 _WALK = 0.85  # The share of the time for the chains. The rest is for what follows them.
-_HOT, _WARM, _COLD = 0.015, 0.004, 0.0001  # In logarithms of the information.
+_HOT, _WARM, _COLD = 0.008, 0.003, 0.0001  # In logarithms of the information.
 _ROUNDS = 3
-_KEPT = 0.2  # The share of the chains whose copies go into the next round.
+_THINNING = 4
+_SPREAD = 3.0
 _RETIMINGS = 12  # For each new pattern, where those take no solve.
 
 
@@ -124,19 +125,29 @@ class Strategy(ABC):
                 "done": done,
             } | best
 
-        # What temperature suits depends on the problem, so the chains differ in it.
-        kept, ladder = state(), 4.0 ** np.resize(np.linspace(-1, 1, min(count, 7)), count)
+        kept = state()
         try:
             while done < 1:
                 random = np.random.default_rng([*climb.seed, step])
-                temperature = _temperature(done) if samples_too else _WARM
-                designs = designs[np.arange(count)]  # The state that is kept stays whole.
+                # In later rounds fewer chains go on, each with several tries at once.
+                tries = count // len(designs)
+                # What temperature suits depends on the problem, so the chains differ in it.
+                ladder = _SPREAD ** np.resize([0, -1, 1, -0.5, 0.5], len(designs)).repeat(tries)
+                temperature = ladder * (_temperature(done) if samples_too else _WARM)
+                designs = designs[np.arange(len(designs))]  # The state that is kept stays whole.
                 for patterns, linked in kinds:
-                    new = bench.propose(designs, int(random.integers(2**32)), patterns, linked)
-                    slack = temperature * ladder * random.exponential(size=count)
-                    reached, found = judge(new, merits, slack)
-                    taken = reached > heights - slack
-                    designs[taken], heights[taken], merits[:, taken] = (
+                    own = np.arange(len(designs)).repeat(tries)
+                    new = bench.propose(designs[own], int(random.integers(2**32)), patterns, linked)
+                    slack = temperature * random.exponential(size=len(own))
+                    reached, found = judge(new, merits[:, own], slack)
+                    passed = np.flatnonzero(reached > heights[own] - slack)
+                    # A try that changes nothing must not crowd out one that does.
+                    passed = passed[
+                        np.argsort(np.abs(reached - heights[own])[passed] < 1e-12, kind="stable")
+                    ]
+                    moved, first = np.unique(own[passed], return_index=True)
+                    taken = passed[first]
+                    designs[moved], heights[moved], merits[:, moved] = (
                         new[taken],
                         reached[taken],
                         found[:, taken],
@@ -145,16 +156,11 @@ class Strategy(ABC):
                 before, step = done, step + 1
                 done = max(step / steps, progress.spent / _WALK)
                 if samples_too and int(before * _ROUNDS) < int(done * _ROUNDS) < _ROUNDS:
-                    order = np.argsort(-heights, kind="stable")
-                    different = order[np.diff(heights[order], prepend=np.inf) < -1e-9]
-                    low, high = (
-                        np.arange(count),
-                        np.resize(different[: int(np.ceil(_KEPT * count))], count),
-                    )
-                    designs[low], heights[low], merits[:, low] = (
-                        designs[high],
-                        heights[high],
-                        merits[:, high],
+                    best_ones = np.argsort(-heights, kind="stable")[: -(-len(designs) // _THINNING)]
+                    designs, heights, merits = (
+                        designs[best_ones],
+                        heights[best_ones],
+                        merits[:, best_ones],
                     )
                 kept = state()
                 progress.show(_WALK * done)
