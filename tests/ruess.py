@@ -1,14 +1,8 @@
 """The gene with a fluctuating rate, of Ruess et al. (2013)."""
 
 import fsptorch as ft
+from experiments.switching import FREE, GENE
 
-FREE = ["mu_a", "V_a", "c", "r"]
-GENE = ft.Model(
-    [" -> M; a * g", "M -> ; b * M", "M -> M + P; c * M", "P -> ; d * P"],
-    {"mu_a": 0.5, "V_a": 0.1, "c": 0.5, "r": 0.005, "b": 0.03, "d": 0.04},
-    inputs={"g": 1},
-    extrinsic={"a": ft.CIR(mean="mu_a", variance="V_a", reversion="r")},
-)
 DUAL = ft.dual_reporter(GENE)
 
 

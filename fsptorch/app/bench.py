@@ -48,7 +48,9 @@ def summarise(study: Study, schedule: Schedule) -> list[Passage]:
         )
     if schedule.bound is not None:
         what = "filling of the wells" if plate else "sharing of the cells among these samples"
-        notes.append(f"No other {what} gives over {100 * (schedule.bound - 1):.2g}% more.")
+        notes.append(
+            f"No other {what} gives over {max(100 * (schedule.bound - 1), 0.01):.2g}% more."
+        )
     if schedule.jitter_loss is not None:
         notes.append(
             f"If each time is off by about {schedule.jitter:g} {study.model.time_unit or 'units'}, "

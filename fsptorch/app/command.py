@@ -11,7 +11,7 @@ from fsptorch.app.result import Result
 from fsptorch.app.study import Study
 from fsptorch.app.summary import summarise
 from fsptorch.design.space import Space
-from fsptorch.errors import located
+from fsptorch.errors import InputError, located
 from fsptorch.planning.lab import Lab
 from fsptorch.planning.schedule import Schedule
 
@@ -31,17 +31,21 @@ def run_design(path: Path, out: Path, samples: int | None, seed: int | None, dev
         if place.leads:
             output.check(out)
             print(f"Solving on {place}.", file=sys.stderr)
+        resumed = (out / _CHECKPOINT).exists()
         options = {"device": place.device, "group": place.group, "progress": True}
         if isinstance(study.designs, Lab):
             options["checkpoint"] = out / _CHECKPOINT
-            if place.leads and (out / _CHECKPOINT).exists():
-                print(f"Resuming from {out / _CHECKPOINT}.", file=sys.stderr)
-        with located(str(path)):
-            found = (
-                study.rank(**options)
-                if isinstance(study.designs, Space)
-                else study.search(**options)
-            )
+            if place.leads and resumed:
+                print(f"Found {out / _CHECKPOINT}, to resume from.", file=sys.stderr)
+        try:
+            with located(str(path)):
+                found = (study.rank if isinstance(study.designs, Space) else study.search)(
+                    **options
+                )
+        except InputError:
+            if not resumed:  # The study has to change, and then the checkpoint would be in the way.
+                _discard(out)
+            raise
         if not place.leads:
             return
     if isinstance(found, Schedule):
@@ -58,6 +62,10 @@ def run_design(path: Path, out: Path, samples: int | None, seed: int | None, dev
     finally:  # The answer is worth having even if it cannot be saved.
         print(*passages, sep="\n\n")
     if isinstance(found, Schedule) and not found.interrupted:
-        for checkpoint in out.glob(f"{_CHECKPOINT}*"):
-            checkpoint.unlink()
+        _discard(out)
     print(f"\nWrote {', '.join(str(out / name) for name in files)} and {out / 'report.html'}")
+
+
+def _discard(out: Path) -> None:
+    for checkpoint in out.glob(f"{_CHECKPOINT}*"):
+        checkpoint.unlink(missing_ok=True)

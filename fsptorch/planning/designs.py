@@ -1,7 +1,10 @@
 """Between a lab's words, the arrays that are searched, and experiments."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,12 +13,12 @@ from fsptorch.engine.operator import Floats, Ints, Mask
 from fsptorch.errors import InputError
 from fsptorch.model.network import Model
 from fsptorch.planning import moves
-from fsptorch.planning.lab import Flashes, Lab, Switch
+from fsptorch.planning.lab import MAX_STEPS, Flashes, Lab, Switch
 from fsptorch.planning.rules import RUN, SHARE, TIME, VIEW, Rules, allows, sift
 from fsptorch.protocol.experiment import Experiment, as_experiments
 from fsptorch.protocol.signals import Decaying, Signal, Steps
 
-_STEPS = 60  # Of the grid that is searched when any time will do.
+_STEPS = 60  # At least, of the grid that is searched when any time will do.
 _LEVELS = 9  # Likewise for any level.
 
 
@@ -40,6 +43,18 @@ class Designs:
         return self[np.zeros(count, np.int64)]
 
 
+def _fine_step(lab: Lab) -> float:
+    """If any time will do: a grid that resolves the hours, and a pulse within each dose."""
+    hours = np.clip(lab.hours or [], 0, lab.horizon)
+    lengths, switches = np.diff(hours), [c for c in lab.inputs.values() if isinstance(c, Switch)]
+    pulses = [c.dose / c.levels[-1] / 2 for c in switches if c.dose and c.levels[-1] > 0]
+    step = min([(lengths.sum() or lab.horizon) / _STEPS, *lengths[lengths > 0] / 2, *pulses])
+    # The grid passes through the horizon, and through hours that are single times.
+    exact = np.append(hours[lengths[:, 0] == 0, 0], lab.horizon) / lab.horizon
+    parts = math.lcm(*(Fraction(x).limit_denominator(MAX_STEPS).denominator for x in exact))
+    return lab.horizon / min(parts * math.ceil(lab.horizon / step / parts - 1e-9), MAX_STEPS)
+
+
 class Bench:
     """A lab with a model.
 
@@ -54,7 +69,7 @@ class Bench:
             [Experiment([0], 1, view, dict.fromkeys(lab.inputs, 0)) for view in lab.observe], model
         )
         self.lab, self.controls = lab, list(lab.inputs.values())
-        self.step = step = lab.step or lab.horizon / _STEPS
+        self.step = step = lab.step or _fine_step(lab)
 
         def each(name: str, default: Any, kind: type = float) -> Any:
             return np.array([getattr(control, name, default) for control in self.controls], kind)
@@ -111,20 +126,20 @@ class Bench:
                 0 if rules.unattended[i] else self.slots[0],
                 rules.levels[i, 0],
             )
-        samples[:, RUN], samples[:, VIEW] = (
-            np.arange(lab.samples) % lab.experiments,
-            rules.cell_cost.argmin(),
-        )
-        for s, wanted in enumerate(np.linspace(1, 0, lab.samples, endpoint=False)):
-            for time in slots[
-                np.argsort(
-                    np.abs(np.arange(1, len(slots) + 1) - wanted * len(slots)), kind="stable"
-                )
-            ]:
-                samples[s, [TIME, SHARE]] = time, 1
+        count = lab.samples
+        if lab.budget is not None and lab.sample_cost:  # Half of the money at least goes to cells.
+            count = min(count, max(1, int(lab.budget / 2 / lab.sample_cost)))
+        samples[:, RUN] = np.arange(lab.samples) % lab.experiments
+        for s, wanted in enumerate(len(slots) * np.linspace(1, 0, count, endpoint=False)):
+            views = s // lab.experiments % len(lab.observe), rules.cell_cost.argmin()
+            nearest = np.argsort(np.abs(np.arange(1, len(slots) + 1) - wanted), kind="stable")
+            for time, view in product(slots[nearest], views):
+                samples[s, [TIME, VIEW, SHARE]] = time, view, 1
                 if allows(rules, events, samples):
                     break
+            else:
                 samples[s, SHARE] = 0
+                break
         if not samples[:, SHARE].any():
             raise InputError(
                 "the limits contradict each other: an input passes its dose before any sample can "
@@ -195,8 +210,6 @@ class Bench:
         """For each way of observing: evenly spaced samples, with all inputs at their highest."""
         lab, found = self.lab, []
         count = int(self.plain().samples[0, :, SHARE].sum())
-        if lab.budget is not None and lab.sample_cost:  # Half of the money at least goes to cells.
-            count = min(count, max(1, int(lab.budget / 2 / lab.sample_cost)))
         times = lab.horizon * np.arange(1, count + 1) / count
         tracks = [[(0.0, control.levels[-1])] for control in self.controls]
         for view, observe in enumerate(lab.observe):

@@ -99,7 +99,7 @@ def search(
     hidden, seed = None if progress and crew.leads else True, (question.seed, crew.rank)
     with tqdm(total=100, unit="%", disable=hidden, leave=False) as bar, crew.together():
         budget = Progress(seconds or (None if steps else 60), path, identity, bar)
-        judge = Judge(bench, question, scattered(bench, 6, (question.seed,)))
+        judge = Judge(bench, question, scattered(bench, 24, (question.seed,)))
         climb, interrupted = Climb(judge, budget, seed, crew.size, steps, bench.plain()), True
         with suppress(KeyboardInterrupt):
             strategy.run(climb)

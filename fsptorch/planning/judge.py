@@ -35,10 +35,13 @@ class Judge:
         ends = [end for end in 4 ** np.arange(1, 10) if 2 * end <= len(kept)] + [len(kept)]
         self.stages = [slice(int(a), int(b)) for a, b in zip([0, *ends], ends, strict=False)]
         # What some random designs inform together stands for what any could.
-        found = torch.cat([answer.objective.information, self.information(pool)], 1)
-        objective = replace(answer.objective, information=found)
-        self.objective = replace(objective, blind=objective.hopeless)
-        self.objective.check_sight("no schedule that the lab can run")
+        for few in pool[list(range(min(6, len(pool))))], pool:
+            objective = replace(answer.objective, information=self.information(few))
+            if not objective.hopeless:
+                break
+        replace(objective, blind=objective.hopeless).check_sight("no schedule that the lab can run")
+        found = torch.cat([answer.objective.information, objective.information], 1)
+        self.objective = objective = replace(objective, information=found, blind=objective.hopeless)
         self._unit = self.objective.scores(objective.singles).max()
         self._parts = [self.objective.of_samples(stage) for stage in self.stages]
 

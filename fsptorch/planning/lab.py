@@ -16,8 +16,9 @@ MAX_WELLS = 1536
 
 
 def _least(settings: object, name: str, least: float, strictly: bool = False) -> None:
-    """Make a field a number, unless it is None or infinite."""
-    if (given := getattr(settings, name)) is None or (isinstance(given, float) and given == inf):
+    """Make a field a number, unless it is left at a default that is none."""
+    given, default = getattr(settings, name), getattr(type(settings), name, 0)
+    if given is default and default in (None, inf):
         return
     number = as_number(given, name)
     if number < least or (strictly and number == least):
@@ -49,6 +50,9 @@ class Control:
             raise InputError("levels is empty. Give at least one.")
         object.__setattr__(self, "switches", as_whole(self.switches, "switches", 0, MAX_SWITCHES))
         _least(self, "shortest_gap", 0)
+        for name in "unattended", "continuous", "washout":
+            if not isinstance(given := getattr(self, name, True), bool):
+                raise InputError(f"{name} must be true or false, not {given!r:.80}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,10 +195,13 @@ class Plate:
                 name: sorted(set(as_numbers(each, f'the doses of "{name}"')))
                 for name, each in doses
             },
-            "controls": [as_mapping(control, "a control") for control in self.controls],
+            "controls": [as_mapping(control, "a control") for control in self.controls or ()],
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+        for name, values in {"times": self.times, **self.doses}.items():
+            if not values:
+                raise InputError(f"the plate offers no value of {name}. Give at least one.")
         if any("time" not in control for control in self.controls):
             raise InputError('each control needs a time, as in {"time": 0}.')
         if len(self.controls) >= self.wells:

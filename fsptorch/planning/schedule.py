@@ -100,7 +100,10 @@ class Schedule(Prospect):
 
     def __repr__(self) -> str:
         error = f" ± {self.error:.2g}" * (self.error == self.error)
-        lines = [f"Schedule: {self.label} = {self.score:.5g}{error}, gain {self.gain:.3g}"]
+        lines = [
+            f"Schedule: {self.label} = {self.score:.5g}{error}"
+            + f", gain {self.gain:.3g}" * (self.gain == self.gain)
+        ]
         for row in self.rows():
             detail = (
                 f"in {row['cells']:,} cells" if row["level"] is None else f"to {row['level']:.4g}"

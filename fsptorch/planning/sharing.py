@@ -73,7 +73,9 @@ def allocate(
         if own.any()
     }
     even = [Experiment(e.times, amounts.mean(), e.observe, e.inputs) for e in given]
-    return replace(appraise(question, list(chosen.values()), list(chosen), [even], 0), bound=bound)
+    found = appraise(question, list(chosen.values()), list(chosen), [even], 0)
+    # A precision is not the criterion, so a gain in that would mislead.
+    return replace(found, bound=bound, gain=found.gain if fold is None else np.nan)
 
 
 def fill(

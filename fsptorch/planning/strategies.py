@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from fsptorch.planning.designs import Bench, Designs
 from fsptorch.planning.exchange import exchange
 from fsptorch.planning.judge import Judge
 from fsptorch.planning.progress import Progress
-from fsptorch.planning.rules import SHARE, TIME, allows
+from fsptorch.planning.rules import RUN, SHARE, TIME, VIEW, allows
 
 _WALK = 0.85  # The share of the time for the chains. The rest is for what follows them.
 _HOT, _WARM, _COLD = 0.008, 0.003, 0.0001  # In logarithms of the information.
@@ -202,8 +203,10 @@ class Sequential(Strategy):
         known = objective.base[:, None] + 1e-3 * judge.information(design)
         cells, design.samples[0, :, SHARE] = bench.cells(design.samples[0]).max(), 0
         for s in range(count):
-            trials = design.repeated(len(bench.slots))
-            trials.samples[:, s, TIME], trials.samples[:, s, SHARE] = bench.slots, 1
+            ways = range(bench.rules.runs), range(len(bench.rules.cell_cost))
+            options = np.array(list(product(bench.slots, *ways)))
+            trials = design.repeated(len(options))
+            trials.samples[:, s, [TIME, RUN, VIEW]], trials.samples[:, s, SHARE] = options, 1
             fits = np.array(
                 [
                     allows(bench.rules, *each)
@@ -217,10 +220,15 @@ class Sequential(Strategy):
                 [judge.scorer.per_cell(trials, stage)[:, :, s] for stage in judge.stages]
             )
             scores = objective.criterion.score(objective.merit_of(known + gained)).cpu().numpy()
-            best = int(np.abs(bench.slots[fits] - bench.rules.horizon / (s + 1)).argmin())
+            times = options[fits, 0]
             if s > 1 or count < 3:
                 climb.curves.append(np.full(len(bench.slots), np.nan))
-                climb.curves[-1][fits], best = scores, int(scores.argmax())
+                np.fmax.at(climb.curves[-1], bench.slots.searchsorted(times), scores)
+            else:
+                scores[
+                    times != times[np.abs(times - bench.rules.horizon / (s + 1)).argmin()]
+                ] = -np.inf
+            best = int(scores.argmax())
             design, known = trials[[best]], known + gained[:, best, None]
         climb.height = -np.inf  # The curves describe this design, even if the even times beat it.
         climb.offer(bench.allowed(design), judge(design)[0])

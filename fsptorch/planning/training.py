@@ -128,6 +128,10 @@ class DesignObjective(nn.Module):
     def forward(self, theta: Theta | None = None) -> Tensor:
         """The criterion, averaged over those parameter samples."""
         question = self.question
+        if not self.weights.numel():
+            raise InputError(
+                "there is nothing to train. Make an input continuous, or give no step."
+            )
         batch = Batch.of(question.model, theta, question.device)
         if question.log:
             check_positive(batch, question.free)
@@ -138,6 +142,7 @@ class DesignObjective(nn.Module):
         objective = Objective(
             question.criterion, question.free, found.detach(), 0 * found[:, 0].detach(), units
         )
+        objective.sighted(objective.singles).check_sight("no part of this schedule")
         return question.criterion.score(objective.merit_of(found))[0]
 
 

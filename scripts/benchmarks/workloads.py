@@ -242,6 +242,31 @@ def switch_search() -> Iterator[Row]:
         yield speed_up(f"switch-search: {name}", scipy * found.scored / own, 500, error, detail)
 
 
+def toggle_search(seconds: float = 200) -> Iterator[Row]:
+    """A free UV pattern against the best of the grid, with its cells, samples and horizon."""
+    study = systems.toggle_study()
+    uv = ft.Switch([0, 4, 6, 9, 14], switches=6)
+    lab = ft.Lab(3600 * 19.5, ["x", "y"], {"UV": uv}, step=1800, samples=3, cells=100)
+    found = ft.search(
+        study.model,
+        lab,
+        study.prior,
+        criterion=ft.E(),
+        samples=4,
+        seconds=seconds,
+        strategy=ft.Annealing(4),
+    )
+    grid = study.designs[study.designs.settings.index({"beta": 2, "dt": 3, "uv": 9})]
+    ratio = found.score / float(ft.E()(ft.fisher(study.model, grid, found.theta)).mean())
+    yield Row(
+        "toggle-search",
+        f"{ratio:.2f}×",
+        "1×",
+        ratio > 1,
+        f"on fresh samples: {found.experiments[0]}",
+    )
+
+
 def threads(samples: int = 16) -> Iterator[Row]:
     """The toggle study on two threads against one."""
     one, two = (_child(f"rank_toggle({samples}, {count})")["seconds"] for count in (1, 2))
@@ -285,6 +310,7 @@ WORKLOADS = {
     "small": small,
     "dual-reporter": dual_reporter,
     "switch-search": switch_search,
+    "toggle-search": toggle_search,
     "threads": threads,
     "scaling": scaling,
     "start-up": start_up,

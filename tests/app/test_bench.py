@@ -108,7 +108,7 @@ def test_a_killed_search_resumes_and_ctrl_c_gives_the_best_so_far(tmp_path):
             process.send_signal(ending)
             printed = process.communicate()[0]
         steps.append(step(checkpoint))
-    assert process.returncode == 0 and "Resuming" in printed and "best so far" in printed
+    assert process.returncode == 0 and "to resume from" in printed and "best so far" in printed
     assert steps[2] > steps[1] > 0 and result(tmp_path)["best"]["interrupted"]
 
 

@@ -170,6 +170,30 @@ def test_continuous_times_and_levels_are_refined():
     )
 
 
+def test_with_no_step_short_doses_and_hours_are_still_used():
+    resting = MODEL.replace(inputs={"u": 0, "v": 0})
+    lab = ft.Lab(1440, ["M"], {"u": ft.Switch(dose=5)}, samples=2, cells=10)
+    (found,) = ft.search(
+        resting, lab, free=["k"], strategy=ft.Annealing(32), steps=60, seconds=3, **MOMENTS
+    ).experiments
+    assert 1 in found.inputs["u"].values
+    for hours in [(24.1, 24.3), (48.1, 48.3)], [(7, 7), (24.25, 24.25)]:
+        (found,) = ft.search(
+            MODEL, ft.Lab(72, ["M"], samples=2, hours=hours, cells=1), free=["k"], **QUICK
+        ).experiments
+        assert len(found.times) == 2 and all(
+            any(a - 1e-6 <= t <= b + 1e-6 for a, b in hours) for t in found.times
+        )
+
+
+def test_the_papers_procedure_chooses_what_to_observe_and_keeps_money_for_cells():
+    lab = ft.Lab(8, [["M"], ["P"]], step=1, samples=8, budget=1000, sample_cost=160)
+    found = ft.search(
+        MODEL, lab, free=["k", "g", "c"], strategy=ft.Sequential(4), steps=2, **MOMENTS
+    )
+    assert not found.unlearnable and found.cells >= 500
+
+
 def test_the_papers_procedure():
     lab = ft.Lab(300, ["P"], {"g": ft.Switch()}, step=1, cells=1)
     options = {"criterion": ft.Ds(["r"]), "free": ruess.FREE, "steps": 150, **MOMENTS}
@@ -239,6 +263,12 @@ def test_the_module_keeps_the_limits_while_it_trains():
         ),
         (lambda: ft.Plate(1, 9, ["M"], [1], controls=[{"time": 0}]), "contradict.*controls"),
         (lambda: ft.Lab(9, ["M"], cells=1), "can tell anything about b"),
+        (
+            lambda: ft.Lab(9, ["M"], {"v": ft.Switch(switches=0)}, cells=1),
+            "that the lab can run can tell",
+        ),
+        (lambda: ft.Lab(9, ["M"], {"v": ft.Switch(washout="no")}, cells=1), "true or false"),
+        (lambda: ft.Lab(9, ["M"], spacing=None, cells=1), "spacing must be a number"),
         (lambda: ft.Lab(9, ["M"]), "give `cells`"),
         (lambda: ft.Lab(9, ["M"], {"w": ft.Switch()}, cells=1), 'unknown input "w"'),
         (lambda: ft.Lab(9, ["M"], {"u": [0, 1]}, cells=1), "ft.Switch"),
