@@ -16,7 +16,7 @@ from fsptorch.planning.progress import Progress
 from fsptorch.planning.rules import RUN, SHARE, TIME, VIEW, allows
 
 _WALK = 0.85  # The share of the time for the chains. The rest is for what follows them.
-_HOT, _WARM, _COLD = 0.008, 0.003, 0.0001  # In logarithms of the information.
+_HOT, _WARM, _COLD = 0.03, 0.003, 0.0001  # In logarithms of the information.
 _ROUNDS = 3
 _THINNING = 4
 _SPREAD = 3.0
