@@ -127,8 +127,22 @@ def _dimers_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
     return [k / (1 + dimer / half), g * m, c * m, d * p, a * p * (p - 1) / 2, d * dimer]
 
 
-# Two and three varying species. The solver's settings were chosen without them.
+def _feedback() -> ft.Model:
+    reactions = [" -> U; k / (1 + V / K)", "U -> ; g * U", " -> V; c * U", "V -> ; d * V"]
+    return ft.Model(reactions, {"k": 90.0, "K": 40.0, "g": 0.9, "c": 0.8, "d": 0.35})
+
+
+def _feedback_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
+    (u, v), (k, half, g, c, d) = counts, theta
+    return [k / (1 + v / half), g * u, c * u, d * v]
+
+
+# The solver's settings were chosen without the first. The others helped to choose them.
 UNTUNED = {
+    "feedback": (
+        System(_feedback, _feedback_rates, (150, 210)),
+        ft.Experiment([1, 4, 16], 1, ["U", "V"]),
+    ),
     "cascade": (
         System(_cascade, _cascade_rates, (130, 190)),
         ft.Experiment([2, 5, 15], 1, ["A", "B"]),
