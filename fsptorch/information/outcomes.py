@@ -22,7 +22,7 @@ from fsptorch.protocol.experiment import Experiment, readout
 
 # Accuracy is promised along directions that hold this share of the largest eigenvalue.
 WEAKEST = 1e-8
-_SHARES = 0.1, 1e-3
+_SHARES = 0.1, 3e-4
 
 
 def outcome_information(

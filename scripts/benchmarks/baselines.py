@@ -250,7 +250,11 @@ def calibrate(
     """The fastest setting whose error over the promised one is below 1, and the true answer."""
     boxes = _boxes(job, roomy)
     truth = answer(job, _careful(boxes[-2]), np.inf)
-    box = next(b for b in boxes if excess(answer(job, _careful(b), np.inf), truth) < 0.9)
+    box = next(
+        b
+        for b in boxes
+        if excess(answer(job, _careful(b, 1e-9 if _narrow(b) else 1e-7), np.inf), truth) < 0.9
+    )
     methods = ["RK23", "RK45", "expm_multiply"]
     methods.insert(0 if _narrow(box) else 3, "BDF")
     best, seconds = Setting(box), np.inf

@@ -95,10 +95,12 @@ def untuned() -> Iterator[Row]:
         yield one_fim(f"untuned: {name}", system, experiment, 20, 3)
 
 
-def toggle_study(samples: int = 100, solves: int = 5) -> Iterator[Row]:
+def toggle_study(samples: int = 100, solves: int = 3) -> Iterator[Row]:
     """All 672 designs on 100 samples. SciPy is timed on a random few of its 5,600 solves."""
     study = systems.toggle_study()
     run = _child(f"rank_toggle({samples}, 1)")
+    peak, detail = run["peak"], f"{run['seconds']:.0f} s"
+    yield Row("toggle-study memory", f"{peak:.2f} GiB", f"{_MEMORY:g} GiB", peak < _MEMORY, detail)
     system, theta = systems.toggle(study.model), study.prior.sample(samples)
     protocols = systems.by_protocol(study.designs)
 
@@ -115,8 +117,6 @@ def toggle_study(samples: int = 100, solves: int = 5) -> Iterator[Row]:
     each = ", ".join(f"{s:.1f}" for s in seconds)
     detail = f"{run['seconds']:.0f} s; SciPy {scipy / 3600:.1f} h, scaled from solves of {each} s"
     yield speed_up("toggle-study", scipy / run["seconds"], 100, max(errors), detail)
-    peak = run["peak"]
-    yield Row("toggle-study memory", f"{peak:.2f} GiB", f"{_MEMORY:g} GiB", peak < _MEMORY, "")
 
 
 def bursting(name: str, alpha: float, samples: int = 1000, solves: int = 8) -> Iterator[Row]:

@@ -158,8 +158,8 @@ def test_an_output_folder_that_cannot_be_made(run, tmp_path):
 def test_a_seed_repeats_in_another_process(run, tmp_path):
     run(STUDY)
     first = result(tmp_path)
-    command = [sys.executable, "-m", "fsptorch", "design", "study.toml", "--out", "out"]
-    subprocess.run(command, check=True, capture_output=True)
+    words = [sys.executable, "-m", "fsptorch", "design", "study.toml", "--out", "out"]
+    subprocess.run(words, check=True, capture_output=True)
     assert result(tmp_path) == first
     run(STUDY, "--seed", "4")
     assert result(tmp_path)["samples"] != first["samples"]
