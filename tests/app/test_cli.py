@@ -140,7 +140,7 @@ def test_bad_input_names_the_place_and_spares_an_earlier_result(run, tmp_path, o
 
 
 def test_an_interrupted_run_spares_an_earlier_result(run, tmp_path, monkeypatch):
-    def interrupt(_):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     run(STUDY)
