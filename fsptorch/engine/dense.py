@@ -21,7 +21,7 @@ class Dense(Stepper):
     """exp(hA) by scaling and squaring."""
 
     def offer(self, outlook: Outlook, rival: Floats) -> Offer:
-        """To the next stop. A growing solution goes in parts."""
+        """To the next stop."""
         (lo, hi), operator = outlook.spectrum, outlook.operator
         span = outlook.ahead[:, 0]
         rho = span * (hi - lo) / 2

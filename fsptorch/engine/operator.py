@@ -21,6 +21,15 @@ def padded(columns: int) -> int:
     return columns if columns <= 2 else 4 if columns <= 4 else 8 * -(-columns // 8)
 
 
+def reachable(size: int, row: Ints, column: Ints) -> Mask:
+    """(row, row): whether a chain of those entries, or none at all, makes one depend on another."""
+    reach = np.eye(size, dtype=np.float32)
+    reach[row, column] = 1
+    for _ in range(size.bit_length()):
+        reach = np.sign(reach @ reach)
+    return reach > 0
+
+
 @dataclass(frozen=True, eq=False)
 class Operator:
     """The map z ↦ A z, where column c ≥ 1 of the result also gains (∂A/∂θ_c) z[:, 0].

@@ -11,7 +11,7 @@ from torch import Tensor
 from fsptorch.dynamics.drive import Drive, Exposure
 from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.kernels.chain import Chain
-from fsptorch.engine.operator import Ints
+from fsptorch.engine.operator import Ints, reachable
 from fsptorch.information.statistics import Statistics
 from fsptorch.moments.closed import Closed
 from fsptorch.moments.method import MomentMethod
@@ -66,10 +66,8 @@ class Propagated:
                 + dense[:, rows[:, None], rows, columns[:, None]] * driven
             )
             steps.append(step * matrix)
-        reach = (torch.stack(steps) != 0).any(0).any(0).cpu().numpy() + np.eye(len(rows))
-        for _ in range(len(rows).bit_length()):
-            reach = np.sign(reach @ reach)
-        row, column = reach.nonzero()
+        entries = (torch.stack(steps) != 0).any(0).any(0).cpu().numpy().nonzero()
+        row, column = reachable(len(rows), *entries).nonzero()
         table = []
         for matrix in steps:
             unit = torch.linalg.matrix_exp(matrix)

@@ -20,7 +20,7 @@ from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.dense import RowByRow
 from fsptorch.engine.duals import as_columns, as_duals
 from fsptorch.engine.kernels import KernelName
-from fsptorch.engine.operator import Floats, Ints, Mask, Operator
+from fsptorch.engine.operator import Floats, Ints, Mask, Operator, reachable
 from fsptorch.engine.rest import Unbounded, limit
 from fsptorch.errors import ModelError
 from fsptorch.moments.channels import Channels, check_size
@@ -110,10 +110,7 @@ class Closed(Equations, LinearSystem):
         np.add.at(self._jacobian, (slot[own], row[own], column[own]), 1)
         # Only entries within a loop move an eigenvalue. Scaled by α!, their columns add up to
         # zero where the reactions only convert, which makes Gershgorin's bounds sharp.
-        reach = np.eye(self.size, dtype=np.float32)
-        reach[row, column] = 1
-        for _ in range(self.size.bit_length()):
-            reach = np.sign(reach @ reach)
+        reach = reachable(self.size, row, column)
         self._order = np.argsort(-reach.sum(1), kind="stable")
         scale = np.array([float(prod(map(factorial, alpha))) for alpha in self.rows])
         self._centres, self._radii = np.zeros((2, len(slots), self.size))
