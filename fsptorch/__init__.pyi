@@ -16,6 +16,7 @@ from .fsp.export import Generator as Generator
 from .fsp.export import generator as generator
 from .fsp.method import FSP as FSP
 from .fsp.solution import Solution as Solution
+from .inference.likelihood import log_likelihood as log_likelihood
 from .information.comparison import Comparison as Comparison
 from .information.comparison import compare as compare
 from .information.criteria import A as A
@@ -45,7 +46,15 @@ from .planning.sharing import allocate as allocate
 from .planning.strategies import Annealing as Annealing
 from .planning.strategies import Sequential as Sequential
 from .planning.training import DesignObjective as DesignObjective
+from .protocol.cells import Cells as Cells
+from .protocol.detectors import Binomial as Binomial
+from .protocol.detectors import Bins as Bins
+from .protocol.detectors import FalseSpots as FalseSpots
+from .protocol.detectors import Fluorescence as Fluorescence
+from .protocol.detectors import Response as Response
+from .protocol.detectors import Saturation as Saturation
 from .protocol.experiment import Experiment as Experiment
+from .protocol.reading import read_cells as read_cells
 from .protocol.signals import Curve as Curve
 from .protocol.signals import Decaying as Decaying
 from .protocol.signals import Pulses as Pulses

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -121,11 +122,8 @@ class Drive:
     def _probe(self, scope: Scope, watch: Watch) -> Tensor:
         """The propensities that can vary, at the probe counts; (time, reaction · probe)."""
         model, t = self.problem.model, scope["t"]
-        timed = {"t", *model.inputs, *model.odes}
         varying = [
-            r.propensity
-            for r, reads in zip(model.reactions, model.reads, strict=True)
-            if reads & timed
+            r.propensity for r, timed in zip(model.reactions, model.timed, strict=True) if timed
         ]
         counts = dict.fromkeys(model.variables, t.new_tensor(_PROBES))
         with watch:
@@ -185,17 +183,24 @@ class Drive:
         origin: Floats,
         rate: Floats,
         direction: int = 1,
+        rates: Callable[[Ints, Conditions], tuple[Ints, Tensor]] | None = None,
     ) -> Varying:
         """For a march in which each matrix has a member, whose clock runs from its origin."""
-        fences = np.full((len(origin), max(len(each.fences) for each in self.landmarks)), np.inf)
-        for row, each, zero in zip(fences, self.landmarks, origin, strict=True):
-            row[: len(each.fences)] = np.sort(direction * (each.fences - zero))
 
-        @torch.no_grad()
-        def matrices(members: Ints, times: Floats) -> Operator:
-            return build(members, self.at(members, origin[members] + direction * times))
+        def on_clocks(times: list[Floats]) -> Floats:
+            rows = np.full((len(origin), max(map(len, times))), np.inf)
+            for row, own, zero in zip(rows, times, origin, strict=True):
+                row[: len(own)] = np.sort(direction * (own - zero))
+            return rows
 
-        return Varying(matrices, fences, self.nudge, rate.copy())
+        def timed(function: Callable[[Ints, Conditions], Any]) -> Callable[[Ints, Floats], Any]:
+            return torch.no_grad()(lambda m, t: function(m, self.at(m, origin[m] + direction * t)))
+
+        fences = on_clocks([each.fences for each in self.landmarks])
+        halts = on_clocks([each.times[each.jumps] for each in self.landmarks])
+        return Varying(
+            timed(build), fences, self.nudge, rate.copy(), halts, timed(rates) if rates else None
+        )
 
     def resting(self) -> "Drive":
         """The same with the inputs at rest, and t held."""

@@ -14,13 +14,15 @@ from fsptorch.dynamics.system import System
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import parallel_map
 from fsptorch.errors import InputError, ModelError
+from fsptorch.model.batch import Batch
 from fsptorch.model.functions import Trainables
 from fsptorch.model.values import Variable
 from fsptorch.protocol.experiment import Experiment
 from fsptorch.protocol.signals import Curve
 
-# Given the part of the result's gradient for some samples and one experiment; and those.
-LossOf = Callable[[Tensor, Experiment, Ints], Loss]
+# Given the part of the result's gradient for some samples and one experiment; those; and the
+# differentiable parameters.
+LossOf = Callable[[Tensor, Experiment, Ints, Batch], Loss]
 
 
 class Tape:
@@ -80,7 +82,7 @@ class Tape:
             # A slope of 0 on the states at hand may hide one on others, which the pass finds out.
             if not own or not (len(experiments) == 1 or slope[samples, number].any()):
                 return []
-            loss = loss_of(slope[samples, number], experiment, samples)
+            loss = loss_of(slope[samples, number], experiment, samples, problem.batch)
             return list(zip(own, Reversal(system, experiment, samples, own).run(loss), strict=True))
 
         tasks = [(number, group) for number in range(len(experiments)) for group in groups]
@@ -141,6 +143,15 @@ def _direct(weights: Sequence[Tensor], totals: Sequence[Tensor]) -> Sequence[Ten
     return direct
 
 
+def with_gradient(value: Tensor, inputs: Tensor, gradient: Tensor) -> Tensor:
+    """The value, (sample,), with that known gradient in the inputs; both are (sample, input)."""
+    if not inputs.requires_grad:
+        return value
+    return value + _Solved.apply(
+        value.new_zeros(len(value)), lambda s: [s[:, None] * gradient], inputs
+    )
+
+
 class _Solved(torch.autograd.Function):
     @staticmethod
     def forward(result: Tensor, pull: Any, *inputs: Tensor) -> Tensor:
@@ -172,4 +183,6 @@ class _Last(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> None:
-        raise InputError("second derivatives of solve and fisher are not supported.")
+        raise InputError(
+            "second derivatives of solve, fisher and log_likelihood are not supported."
+        )

@@ -98,8 +98,8 @@ class Pairs:
             operator = own.matrices(keys[0].astype(np.int64), keys[1])
             return operator.take(place.ravel() * self.size + pairs % self.size)
 
-        fences, rate = (array.repeat(self.size, 0) for array in (own.fences, own.rate))
-        return Varying(matrices, fences, own.nudge, rate) if self.count else own
+        fences, rate, halts = (a.repeat(self.size, 0) for a in (own.fences, own.rate, own.halts))
+        return Varying(matrices, fences, own.nudge, rate, halts) if self.count else own
 
     def split(self, adjoint: Tensor) -> Tensor:
         """(member · pair, row, 2)."""

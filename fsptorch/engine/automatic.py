@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fsptorch.engine.collocation import Radau
+from fsptorch.engine.extrapolation import Extrapolation
 from fsptorch.engine.integrator import Integrator, Stepper
 from fsptorch.engine.kernels import UsesKernel
 from fsptorch.engine.magnus import Magnus
@@ -16,9 +17,9 @@ class Automatic(UsesKernel, Integrator):
 
     @property
     def steppers(self) -> tuple[Stepper, ...]:
-        """An explicit and an implicit one."""
-        return Chebyshev(self.kernel), ShiftInvert(self.kernel)
+        """An explicit one and two implicit ones."""
+        return Chebyshev(self.kernel), ShiftInvert(self.kernel), Extrapolation(self.kernel)
 
     def varying(self, dense: bool) -> tuple[Stepper, ...]:
-        """An explicit and an implicit one."""
-        return Magnus(self), Radau(self.kernel, dense)
+        """Likewise."""
+        return Magnus(self), Radau(self.kernel, dense), Extrapolation(self.kernel)

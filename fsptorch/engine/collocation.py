@@ -82,8 +82,9 @@ class Radau(UsesKernel, Stepper):
         # The top coefficient shows the polynomial's error. The step's end has about its square.
         error = (z.new_tensor(_FIT[-1]) @ values).index_select(1, place)
         found = _outputs(request, values).index_select(1, place)
-        allowed = 0.1 * request.tolerance**0.5
-        accurate, reach = judge(request, error, found[request.last], allowed, _STAGES)
+        accurate, reach = judge(
+            request, error, found[request.last], lambda e: 0.1 * e**0.5, _STAGES
+        )
         products = np.full(len(z), int(self._cost(request.operator, len(z))[0]))
         return Outcome(found, accurate, reach, products)
 

@@ -1,7 +1,8 @@
 """What the march asks of an integrator."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +11,7 @@ from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 from fsptorch.engine.varying import Window
 
 ROUNDING = 2.0**-52
+_FINEST = 1e-13  # Relative to ‖z‖₁, an estimate below this is rounding.
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,9 @@ class Outlook:
         calm: (member,), the time in which z lately moved by its own width; NaN at first.
         tolerance: The error allowed in a step, relative to ‖z‖₁.
         room: The bytes that a step may use.
+        relative: For a Markov generator, the error that a row may also have, relative to itself.
         clear: (member,), the time to the next fence.
+        halt: (member,), the time to the next halt.
         rate: (member,), if the matrices vary, their largest diagonal now.
     """
 
@@ -35,7 +39,9 @@ class Outlook:
     calm: Floats
     tolerance: float
     room: float
+    relative: float = 0.0
     clear: Floats | float = np.inf
+    halt: Floats | float = np.inf
     rate: Floats | None = None
 
     @property
@@ -50,6 +56,10 @@ class Outlook:
     def known_reach(self) -> Floats:
         """The reach, infinite at first."""
         return np.where(self.reach > 0, self.reach, np.inf)
+
+    def unfenced(self) -> "Outlook":
+        """For a stepper that minds the fences by itself."""
+        return replace(self, clear=self.halt)
 
     def outputs(self, span: Floats) -> Ints:
         """How many stops a step of that length passes before its end."""
@@ -95,6 +105,7 @@ class Request:
         begin: (member + 1,); member m owns outputs `begin[m]` to `begin[m + 1] - 1`.
         reach: (member,), as in the outlook.
         tolerance: The error allowed in this step, relative to ‖z‖₁.
+        relative: As in the outlook.
         window: The matrices if they vary. Then `operator` only gives their pattern.
     """
 
@@ -105,6 +116,7 @@ class Request:
     begin: Ints
     reach: Floats
     tolerance: float
+    relative: float = 0.0
     window: Window | None = None
 
     @property
@@ -174,16 +186,23 @@ class Stepper(Integrator):
 
 
 def judge(
-    request: Request, error: Tensor, new: Tensor, allowed: float, order: int
+    request: Request, error: Tensor, new: Tensor, slack: Callable[[float], float], order: int
 ) -> tuple[Mask, Floats]:
-    """Whether each member's error in the new z is allowed, and its next step length."""
+    """Whether each member's error in the new z is allowed, and its next step length.
+
+    The slack turns the tolerance of the result into that of the cruder estimate of its error.
+    """
     error, size = error.abs().sum(2), request.z.abs().sum(2)
-    if (floor := request.operator.floor) is None:
+    allowed = max(slack(request.tolerance), _FINEST)
+    if request.relative and request.tolerance < _FINEST:  # The far tail has to be right.
+        allowed = slack(request.relative)
+        relative = (error / (new.abs().sum(2) + request.tolerance / allowed)).amax(1)
+    elif (floor := request.operator.floor) is None:
         relative = error.sum(1) / size.sum(1).clamp_min(1e-300)
     else:
         size = size + new.abs().sum(2)
         relative = (error / (size + floor * size.amax(1, keepdim=True).clamp(1e-280, 1))).amax(1)
-    excess = np.nan_to_num(relative.cpu().numpy() / max(allowed, 1e-13), nan=1e30)
+    excess = np.nan_to_num(relative.cpu().numpy() / allowed, nan=1e30)
     span = request.offsets[request.last]
     reach = span * np.clip(0.85 * excess.clip(min=1e-30) ** (-1 / order), 0.1, 5)
     # A step that was cut short by a stop says little against a longer one.

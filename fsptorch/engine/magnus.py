@@ -64,5 +64,5 @@ class Magnus(Stepper):
             products += march.products.reshape(-1, size).sum(0)
         z, error = torch.tensordot(chains.new_tensor(_WEIGHTS), chains, 1)
         # The estimate is of order 6, and the result far better.
-        accurate, reach = judge(request, error, z, request.tolerance**0.75, 7)
+        accurate, reach = judge(request, error, z, lambda e: e**0.75, 7)
         return Outcome(z, accurate, reach, products)

@@ -61,6 +61,7 @@ class March:
         room: The bytes that a step may use.
         varying: The matrices if they vary. Then an operator only gives their pattern.
         dense: Whether the stops are so many that they should be interpolated.
+        relative: For a Markov generator, the error that a row may also have, relative to itself.
     """
 
     def __init__(
@@ -72,7 +73,9 @@ class March:
         room: float = 2.0**32,
         varying: Varying | None = None,
         dense: bool = False,
+        relative: float = 0.0,
     ) -> None:
+        self.relative = relative
         self.z, self.tolerance, self.room, self.varying = z, tolerance, room, varying
         self.steppers = integrator.varying(dense) if varying else integrator.steppers
         self.times = np.concatenate([times, np.full((len(z), LOOKAHEAD), np.inf)], 1)
@@ -100,15 +103,17 @@ class March:
         stops = self.next_stop[live, None] + np.arange(LOOKAHEAD)
         ahead = self.times[live[:, None], stops] - self.clock[live, None]
         reach, calm = self.reach[0, live], self.calm[live]
-        outlook = Outlook(operator, matrix[live], ahead, reach, calm, self.tolerance, self.room)
+        outlook = Outlook(
+            operator, matrix[live], ahead, reach, calm, self.tolerance, self.room, self.relative
+        )
         if self.varying is None:
             return outlook
-        clear = self.varying.clear(live, self.clock[live])
+        clear, halt = self.varying.clear(live, self.clock[live])
         # A stop that is as good as at the fence is reached by the same step.
         clear = np.where(
             ahead[:, 0] <= clear + self.varying.nudge, np.maximum(clear, ahead[:, 0]), clear
         )
-        return replace(outlook, clear=clear, rate=self.varying.rate[live])
+        return replace(outlook, clear=clear, halt=halt, rate=self.varying.rate[live])
 
     def attempt(self, operator: Operator, matrix: Ints) -> Attempt:
         """Compute one step for some live members; member m uses the operator's `matrix[m]`."""
@@ -131,7 +136,15 @@ class March:
         reach = self.reach[number, members]
         window = Window(self.varying, members, self.clock[members], span) if self.varying else None
         request = Request(
-            operator, matrix[members], z, offsets[taken], begin, reach, self.tolerance, window
+            operator,
+            matrix[members],
+            z,
+            offsets[taken],
+            begin,
+            reach,
+            self.tolerance,
+            self.relative,
+            window,
         )
         outcome = self.steppers[number].step(request)
         self.reach[number, members] = outcome.reach

@@ -113,7 +113,7 @@ def _recurrence(request: Request, chebyshev: Mask) -> tuple[Recurrence, Floats, 
     radius = np.maximum((hi - lo) / 2, 1e-150 + 1e-3 * np.abs(hi))
     rho = radius[owner] * request.offsets
     longest = rho[request.last]
-    digits = -np.log(request.tolerance / _DIVERGENCE)
+    digits = np.log(_DIVERGENCE) - np.log(request.tolerance)
     most = np.where(chebyshev, 0, longest) + np.sqrt(2 * digits * longest) + digits / 2
     count = ROUND * (int(most.max()) // ROUND + 2)
     weights = series_weights(rho, chebyshev[owner], count)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from torch import Tensor
 
 from fsptorch.engine.operator import Floats, Ints, Operator
 
@@ -17,17 +18,22 @@ class Varying:
         fences: (member, fence), ascending and filled up with infinity. No step crosses one.
         nudge: A fence is known to this precision, so A is read no closer to a step's ends.
         rate: (member,), the largest diagonal that was last seen.
+        halts: Like the fences, those at which the caller has to act.
+        rates: Like `matrices`, but only the slots that vary, apart from the diagonal's, and
+            their part of the table.
     """
 
     matrices: Callable[[Ints, Floats], Operator]
     fences: Floats
     nudge: float
     rate: Floats
+    halts: Floats
+    rates: Callable[[Ints, Floats], tuple[Ints, Tensor]] | None = None
 
-    def clear(self, members: Ints, clock: Floats) -> Floats:
-        """The time to each member's next fence."""
-        ahead = self.fences[members] - clock[:, None]
-        return np.where(ahead > self.nudge, ahead, np.inf).min(1, initial=np.inf)
+    def clear(self, members: Ints, clock: Floats) -> list[Floats]:
+        """The times to each member's next fence, and to its next halt."""
+        both = (times[members] - clock[:, None] for times in (self.fences, self.halts))
+        return [np.where(a > self.nudge, a, np.inf).min(1, initial=np.inf) for a in both]
 
 
 @dataclass(frozen=True)

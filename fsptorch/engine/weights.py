@@ -34,7 +34,7 @@ def trim(weights: Floats, longest: Ints, share: float, factor: Floats) -> None:
     for q in range(len(weights)):
         own, other = weights[q], weights[longest[q]]
         for k in range(len(own)):
-            own[k] = 0 if own[k] < max(share * other[k], 1e-200) else own[k] * factor[q]
+            own[k] = 0 if own[k] < max(share * other[k], 1e-305) else own[k] * factor[q]
 
 
 @numba.njit(cache=True)

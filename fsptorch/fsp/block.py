@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
@@ -15,7 +16,7 @@ from fsptorch.fsp import limits
 from fsptorch.fsp.growth import predict
 from fsptorch.fsp.lattice import Counts, distinct, locate
 from fsptorch.fsp.problem import Problem
-from fsptorch.fsp.rates import Fault, build_operator, move_rates
+from fsptorch.fsp.rates import Fault, build_operator, move_rates, timed_rates
 from fsptorch.fsp.snapshots import Snapshots, loss_of
 from fsptorch.fsp.states import StateSet
 
@@ -59,9 +60,19 @@ class Block:
         self.faults: list[tuple[Fault, Ints, Ints]] = []
         if self.drive:
             self._jumps = Jumps(self.drive, lambda c, z: build_operator(self.space, c)[0] @ z)
-            varying = self.drive.varying(self._build, self.drive.spans[:, 0], np.zeros(len(matrix)))
+            varying = self.drive.varying(
+                self._build, self.drive.spans[:, 0], np.zeros(len(matrix)), rates=self._rates
+            )
         integrator, room = problem.method.integrator, problem.budget.room
-        self.march = March(start.z, times, integrator, problem.step_tolerance, room, varying)
+        self.march = March(
+            start.z,
+            times,
+            integrator,
+            problem.step_tolerance,
+            room,
+            varying,
+            relative=problem.relative,
+        )
         self.states, self._inner, self.peak = start.states, len(start.states), 0
         self._forecast_due, self._boldness = _FORECAST_WORK, 1.0
         self._first_guess()
@@ -97,7 +108,8 @@ class Block:
     def _attempt(self) -> Attempt:
         if self.drive:
             self._jumps.apply(self.march.z, self.march.clock)
-            self.faults = []
+            timed = self.problem.model.timed
+            self.faults = [each for each in self._opening if not timed[each[0].reaction]]
         try:
             return self.march.attempt(self.operator, self.matrix)
         except Stalled as stalled:
@@ -111,6 +123,11 @@ class Block:
         operator, faults = build_operator(self.space, conditions)
         self.faults += [(fault, members, np.arange(len(members))) for fault in faults]
         return operator
+
+    def _rates(self, members: Ints, conditions: Conditions) -> tuple[Ints, Tensor]:
+        slots, table, faults = timed_rates(self.space, conditions)
+        self.faults += [(fault, members, np.arange(len(members))) for fault in faults]
+        return slots, table
 
     def _conditions(self, ahead: float) -> Conditions:
         """Of each matrix. If they vary, that long after its member's clock, or at its end."""
@@ -137,12 +154,13 @@ class Block:
             limits.check_forecast(problem, state, rates, left, self.sample[member])
 
     def _check_faults(self, attempt: Attempt) -> None:
-        last = np.full(len(self.sample), -1)
-        last[attempt.members[attempt.accurate]] = attempt.last[attempt.accurate]
+        if not self.faults:
+            return
+        owner = torch.from_numpy(attempt.members[attempt.owner]).to(attempt.z.device)
+        held = self.march.z[..., 0].abs().index_add(0, owner, attempt.z[..., 0].abs())
         for fault, members, matrix in self.faults:
-            seen = last[members] >= 0
-            for z in self.march.z[members[seen]], attempt.z[last[members[seen]]]:
-                fault.check(self.states, matrix[seen], z[:, : self.space.inner, 0])
+            seen = np.isin(members, attempt.members[attempt.accurate])
+            fault.check(self.states, matrix[seen], held[members[seen], : self.space.inner])
 
     def _adapt(self, attempt: Attempt, leak: Floats, good: Mask, before: Floats) -> None:
         """Grow the set where it leaks, and drop the part that the probability will not visit."""
@@ -208,7 +226,8 @@ class Block:
         before, self._inner = self._inner, self.space.inner
         self.inner_states = self.space.states[: self.space.inner]
         self.operator, faults = build_operator(self.space, self._conditions(0))
-        self.faults = [(fault, np.arange(len(self.matrix)), self.matrix) for fault in faults]
+        self._opening = [(fault, np.arange(len(self.matrix)), self.matrix) for fault in faults]
+        self.faults = self._opening
         if self.march.varying:
             self.march.varying.rate[:] = -self.operator.spectrum[0] / 2
         old = self.march.z

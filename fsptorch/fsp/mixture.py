@@ -20,17 +20,19 @@ _POINTS = 4  # The latest levels, through which a result is extrapolated.
 
 
 def projected(
-    setup: Setup, shares: tuple[float, float], wanted: Mask | None = None, level: int = 0
+    setup: Setup, shares: tuple[float, float, float], wanted: Mask | None = None, level: int = 0
 ) -> Problem:
-    """The problem for the wanted species, with those shares of the tolerance for leak and step."""
+    """The problem for the wanted species, with those shares of the tolerance for its own three."""
     model, hidden = setup.model, list[Hidden]()
     assert isinstance(setup.method, FSP)
     if model.extrinsic:
         model, hidden = with_hidden(model, setup.batch, level)
     wanted = None if wanted is None else np.pad(wanted, (0, len(hidden)))
     moves = Moves(model, setup.batch, wanted, hidden)
-    leak, step = (share * setup.method.tolerance for share in shares)
-    return Problem(model, setup.batch, setup.free, setup.method, moves, leak, step)
+    leak, step, relative = (share * setup.method.tolerance for share in shares)
+    return Problem(
+        model, setup.batch, setup.free, setup.method, moves, leak, step, max(relative, 1e-11)
+    )
 
 
 def settled(

@@ -17,6 +17,7 @@ class Problem(Setup):
         moves: The model's.
         leak: The probability that a history may lose.
         step_tolerance: The integrator's error in one step.
+        relative: What each probability may also be off by in one step, relative to itself.
         on_states: Told of each state set that is used.
     """
 
@@ -24,6 +25,7 @@ class Problem(Setup):
     moves: Moves
     leak: float
     step_tolerance: float
+    relative: float
     on_states: Callable[[Counts], None] | None = None
 
     @property

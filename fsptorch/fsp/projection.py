@@ -48,7 +48,9 @@ class StateTape(Tape):
 
     def system(self, setup: Setup) -> "Projection":
         """The equations on them, at that setup's parameters."""
-        return Projection(replace(self.problem, batch=setup.batch, on_states=None), self.space)
+        return Projection(
+            replace(self.problem, batch=setup.batch, free=setup.free, on_states=None), self.space
+        )
 
 
 class Projection(LinearSystem):

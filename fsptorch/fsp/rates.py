@@ -1,5 +1,6 @@
 """Propensities on a state set, and the operator that they make."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -29,23 +30,28 @@ class Fault:
     Attributes:
         conditions: Of each matrix.
         reaction: Its position in the model.
-        invalid: (matrix, inner state).
-        value: (matrix, inner state), the propensity.
+        invalid: (matrix, case).
+        value: (matrix, case), the propensity.
+        case: (inner state,).
     """
 
     conditions: Conditions
     reaction: int
     invalid: Tensor
     value: Tensor
+    case: Ints
 
     def check(self, states: Counts, matrix: Ints, p: Tensor) -> None:
         """Raise if any distribution p, (member, inner state), has reached an invalid state."""
-        reached = (self.invalid[matrix] & (p != 0)).nonzero()
+        reached = (self.invalid[matrix][:, self.case] & (p != 0)).nonzero()
         if not len(reached):
             return
         member, row = reached[0].tolist()
         conditions, model, g = self.conditions, self.conditions.model, matrix[member]
-        value, after = float(self.value[g, row]), states[row] + model.stoichiometry[self.reaction]
+        value, after = (
+            float(self.value[g, self.case[row]]),
+            states[row] + model.stoichiometry[self.reaction],
+        )
         if value < 0:
             problem, fix = f"negative ({value:g})", "If it should stop at zero, write max(0, ...)."
         elif not value <= _LARGEST:
@@ -73,9 +79,39 @@ def build_operator(
     space: StateSet, conditions: Conditions, graph: bool = False
 ) -> tuple[Operator, list[Fault]]:
     """The generator with its derivatives, and any invalid propensities that it leaves out."""
+    like, columns = conditions.given, 1 + len(conditions.free)
+    totals, faults = _move_tables(space, conditions, range(len(space.moves)), graph)
+    diagonal = like.new_zeros(len(like), space.inner, columns)
+    for total, cases in zip(totals, space.cases, strict=True):
+        diagonal -= total.sum(1).index_select(1, torch.from_numpy(cases.of_state).to(like.device))
+    parts = [like.new_zeros(len(like), 1, columns), *(t.flatten(1, 2) for t in totals), diagonal]
+    bounds = np.outer([2, 0], diagonal[..., 0].amin(1).numpy(force=True))
+    return space.pattern.with_table(_padded(torch.cat(parts, 1)), bounds), faults
+
+
+def timed_rates(space: StateSet, conditions: Conditions) -> tuple[Ints, Tensor, list[Fault]]:
+    """The slots of the moves that time or an input can change, and their part of the table."""
+    timed, like = conditions.model.timed, conditions.given
+    chosen = [m for m, move in enumerate(space.moves) if any(timed[r] for r in move.reactions)]
+    totals, faults = _move_tables(space, conditions, chosen, False)
+    sizes = [len(m.changes) * len(c.counts) for m, c in zip(space.moves, space.cases, strict=True)]
+    slots = 1 + np.flatnonzero(np.isin(np.arange(len(sizes)), chosen).repeat(sizes))
+    parts = [like.new_zeros(len(like), 0, 1 + len(conditions.free))]
+    return slots, _padded(torch.cat(parts + [t.flatten(1, 2) for t in totals], 1)), faults
+
+
+def _padded(table: Tensor) -> Tensor:
+    spare = padded(table.shape[2]) - table.shape[2]
+    return torch.nn.functional.pad(table, (0, spare)) if spare else table
+
+
+def _move_tables(
+    space: StateSet, conditions: Conditions, chosen: Sequence[int], graph: bool
+) -> tuple[list[Tensor], list[Fault]]:
+    """For some of the moves, (matrix, jump, case, 1 + free)."""
     model, like = conditions.model, conditions.given
-    formulas = []
-    for move, cases in zip(space.moves, space.cases, strict=True):
+    moves, formulas = [(space.moves[m], space.cases[m]) for m in chosen], []
+    for move, cases in moves:
         columns = like.new_tensor(np.tile(cases.counts.T, len(move.changes)))
         counts = {model.species[s]: column for s, column in zip(move.species, columns, strict=True)}
         sizes = (
@@ -84,12 +120,8 @@ def build_operator(
         for r in move.reactions:
             rate = partial(_jump_rates, model, model.reactions[r], counts, sizes)
             formulas.append(Formula(model.reads[r], columns.shape[1], rate))
-    found = iter(jets(conditions, formulas, graph))
-
-    columns_used = 1 + len(conditions.free)
-    parts, faults = [like.new_zeros(len(like), 1, columns_used)], []
-    diagonal = like.new_zeros(len(like), space.inner, columns_used)
-    for move, cases in zip(space.moves, space.cases, strict=True):
+    found, totals, faults = iter(jets(conditions, formulas, graph)), [], []
+    for move, cases in moves:
         ceiling = like.new_tensor(np.where(cases.impossible, 0, _LARGEST))
         own = []
         for r in move.reactions:
@@ -97,18 +129,11 @@ def build_operator(
             value = jet[..., 0].detach()
             valid = ((value >= 0) & (value <= ceiling) & (jet.sum(-1) * 0 == 0)).all(1)
             if not valid.all():
-                invalid, whole = ~valid[:, cases.of_state], value.sum(1)[:, cases.of_state]
-                faults.append(Fault(conditions, r, invalid, whole))
+                faults.append(Fault(conditions, r, ~valid, value.sum(1), cases.of_state))
                 jet = jet.where(valid[:, None, :, None], 0)
             own.append(jet)
-        total = sum(own[1:], own[0])
-        parts.append(total.flatten(1, 2))
-        diagonal -= total.sum(1).index_select(1, torch.from_numpy(cases.of_state).to(like.device))
-    table = torch.cat([*parts, diagonal], 1)
-    if padded(columns_used) > columns_used:
-        table = torch.nn.functional.pad(table, (0, padded(columns_used) - columns_used))
-    bounds = np.outer([2, 0], diagonal[..., 0].amin(1).numpy(force=True))
-    return space.pattern.with_table(table, bounds), faults
+        totals.append(sum(own[1:], own[0]))
+    return totals, faults
 
 
 def _jump_rates(

@@ -22,7 +22,7 @@ from fsptorch.fsp.walk import Effort
 from fsptorch.protocol.experiment import Experiment, readout
 from fsptorch.protocol.tree import Tree
 
-SHARES = 1e-3, 1e-5
+SHARES = 1e-3, 1e-5, 0.03
 Moment = tuple[str, int]
 
 

@@ -21,8 +21,6 @@ from fsptorch.fsp.walk import Effort, Walk
 from fsptorch.protocol.experiment import Experiment
 from fsptorch.protocol.tree import Tree
 
-_FINEST = 1e-100
-
 
 class Reader(ABC):
     """Reduces the snapshots of one walk to a result, and judges whether that is accurate."""
@@ -67,11 +65,14 @@ class Sweep:
         experiments: The experiments.
         reader: Makes the reader for a task. A later task's results replace an earlier one's.
         listeners: Who hears of its progress, and shares its work.
+        finest: The tolerance below which a result is given up.
+        spread: The most states that each sample's probability was seen to cover.
     """
 
     experiments: Sequence[Experiment]
     reader: Callable[[Task], Reader]
     listeners: Listeners = field(default_factory=Listeners)
+    finest: float = 1e-100
     spread: dict[int, int] = field(default_factory=dict, init=False)
 
     def run(self, problem: Problem) -> Effort:
@@ -102,6 +103,22 @@ class Sweep:
             return spent
 
         return sum(parallel_map(work, range(min(problem.budget.workers, len(groups)))), effort)
+
+    def run_as_before(self, problem: Problem, leaks: Floats, states: Floats) -> None:
+        """Solve, given for each sample the leak and the spread that suited one nearby."""
+        tree, every = Tree(problem.model, self.experiments), np.arange(len(self.experiments))
+        order, tasks = np.argsort(-states, kind="stable"), list[Task]()
+        # Samples that go together share the finest accuracy and the largest set among them.
+        kinds = np.log2(-np.log10(leaks.clip(max=1e-6)) / 6).astype(np.int64) * 100
+        kinds += np.log2(states.clip(min=1000)).astype(np.int64)
+        most = -(-len(order) // problem.budget.workers)
+        for kind in np.unique(kinds)[::-1]:
+            own = order[kinds[order] == kind]
+            for group in _groups(problem, tree, most, own, 1.3 * states[own]):
+                scale = leaks[group].min() / problem.leak
+                finer = _finer(problem, scale * problem.leak, scale * problem.step_tolerance)
+                tasks.append(Task(finer, group, every, tree))
+        parallel_map(self._solve, tasks, problem.budget.workers)
 
     def _scout(self, task: Task) -> tuple[Problem, Effort]:
         """Solve, and give the accuracy with which other samples should begin."""
@@ -143,16 +160,20 @@ class Sweep:
         """The doubtful part of a task, with a leak small enough to settle it."""
         doubtful = ~(doubt.sum(0) <= 1)
         samples, experiments = task.samples[doubtful.any(1)], task.experiments[doubtful.any(0)]
-        if task.problem.step_tolerance < _FINEST:
+        if task.problem.step_tolerance <= self.finest:
             raise LimitError(
                 f"the result does not settle {task.problem.batch.describe(samples[0])}: it rests "
-                f"on probabilities below {_FINEST:.0e}. Look for a rate of extreme size, "
+                f"on probabilities below {self.finest:.0e}. Look for a rate of extreme size, "
                 "or a free parameter that sets the largest count, as N does in k * (N - X)."
             )
-        worst = np.nan_to_num(doubt, nan=1e12, posinf=1e12).max((1, 2))
-        leak, noise = np.where(worst > 0.3, np.minimum(10 * worst, 1e12), 1)
+        # Without any estimate, the digits are doubled.
+        leap = max(1e12, 1 / task.problem.step_tolerance)
+        worst = np.nan_to_num(doubt, nan=leap, posinf=leap).max((1, 2))
+        leak, noise = np.where(worst > 0.3, np.minimum(10 * worst, leap), 1)
         problem = _finer(
-            task.problem, task.problem.leak / leak, task.problem.step_tolerance / noise
+            task.problem,
+            max(task.problem.leak / leak, self.finest),
+            max(task.problem.step_tolerance / noise, self.finest),
         )
         tree = Tree(problem.model, [self.experiments[e] for e in experiments])
         return Task(problem, samples, experiments, tree)

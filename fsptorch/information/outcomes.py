@@ -1,6 +1,6 @@
 """The FSP Fisher information, Σ s sᵀ / p over the outcomes that can be told apart."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,16 +13,20 @@ from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.kernels.gram import gram
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import ModelError
-from fsptorch.fsp.lattice import Counts, distinct
+from fsptorch.fsp.lattice import distinct
 from fsptorch.fsp.mixture import projected, settled
 from fsptorch.fsp.projection import StateTape
 from fsptorch.fsp.snapshots import Snapshots
 from fsptorch.fsp.sweep import Reader, Sweep, Task
+from fsptorch.model.batch import Batch
+from fsptorch.protocol.detection import Detection
 from fsptorch.protocol.experiment import Experiment, readout
+from fsptorch.protocol.view import View
 
 # Accuracy is promised along directions that hold this share of the largest eigenvalue.
 WEAKEST = 1e-8
-_SHARES = 0.1, 3e-4
+_SHARES = 0.1, 3e-4, 1.0
+_DETECTED = 200_000  # Numbers that go through the detectors at once, which may multiply them.
 
 
 def outcome_information(
@@ -72,7 +76,7 @@ class OutcomeReader(Reader):
         self.task, self.result = task, result
         self.experiments = [experiments[e] for e in task.experiments]
         # A view is one snapshot, observed in one way.
-        self.view: dict[tuple[str, ...], Ints] = {}
+        self.view: dict[View, Ints] = {}
         self.terms: list[Ints] = []
         count = 0
         for experiment, readings in zip(self.experiments, task.tree.readings, strict=True):
@@ -93,20 +97,22 @@ class OutcomeReader(Reader):
         for observe, view in self.view.items():
             if not (part := snapshots.marked(view[snapshots.mark])):
                 continue
-            # States that look alike are added up before the division by p.
-            outcome = _outcomes(part.states, readout(observe, problem.model.species))
-            self._check_finite(part, outcome)
-            # The faintest outcomes stand for the error of not dividing by their true p.
-            clear, faint = gram(part.z, outcome, problem.noise).unbind(1)
-            rows = np.searchsorted(self.task.samples, part.sample)
-            self.matrices[rows, part.mark] = torch.stack([clear + faint, part.loss, faint], 1)
+            detection = Detection(observe, problem.batch, problem.free)
+            counts = part.states @ readout(observe, problem.model.species).T
+            for own, z, outcome in outcomes(detection, part.z, counts, part.sample):
+                group = part[own]
+                self._check_finite(group, z, outcome)
+                # The faintest outcomes stand for the error of not dividing by their true p.
+                clear, faint = gram(z, outcome, problem.noise).unbind(1)
+                rows = np.searchsorted(self.task.samples, group.sample)
+                self.matrices[rows, group.mark] = torch.stack([clear + faint, group.loss, faint], 1)
 
-    def _check_finite(self, part: Snapshots, outcome: Ints) -> None:
+    def _check_finite(self, part: Snapshots, z: Tensor, outcome: Ints) -> None:
         """A parameter at 0 can make an impossible outcome possible: then s ≠ 0 where p = 0."""
         batch, free = self.task.problem.batch, self.task.problem.free
         at_zero = batch.columns(free)[part.sample] == 0
         if at_zero.any():
-            z = _added(part.z, outcome)
+            z = added(z, outcome)
             opened = ((z[..., 1 : 1 + len(free)] != 0) & (z[..., :1] == 0)).any(1)
             opened |= part.loss.diagonal(dim1=1, dim2=2)[:, 1 : 1 + len(free)] > 1e-3
             for row, column in (opened & at_zero).nonzero().tolist():
@@ -135,29 +141,46 @@ class OutcomeReader(Reader):
         return (error / (100 * problem.method.tolerance)).cpu().numpy()
 
 
-def _outcomes(states: Counts, matrix: Ints) -> Ints:
-    """The number of what is seen in each state."""
-    return distinct(states @ matrix.T.astype(np.int32))[1]
+def outcomes(
+    detection: Detection, z: Tensor, counts: Ints, sample: Ints
+) -> Iterator[tuple[Ints, Tensor, Ints]]:
+    """For groups of snapshots: their places, their z, and the outcome that each row adds to.
+
+    What looks alike has to be added up before the division by p.
+    """
+    if not any(detection.view.chains):
+        yield np.arange(len(z)), z, distinct(counts.astype(np.int32))[1]
+        return
+    size = max(_DETECTED // z[0].numel(), 1)
+    for group in detection.groups(sample):
+        for own in np.split(group, range(size, len(group), size)):
+            seen = detection.everywhere(z[own], counts, sample[own[0]])[0].flatten(1, -2)
+            yield own, seen, np.arange(seen.shape[1])
 
 
-def _added(z: Tensor, outcome: Ints) -> Tensor:
-    sums = z.new_zeros(len(z), outcome.max() + 1, z.shape[2])
+def added(z: Tensor, outcome: Ints, size: int = 0) -> Tensor:
+    """(n, outcome, column), with at least that many outcomes."""
+    sums = z.new_zeros(len(z), max(outcome.max() + 1, size), z.shape[2])
     return sums.index_add_(1, torch.from_numpy(outcome).to(z.device), z)
 
 
-def _loss(tape: StateTape, slope: Tensor, experiment: Experiment, _: Ints) -> Loss:
+def _loss(
+    tape: StateTape, slope: Tensor, experiment: Experiment, samples: Ints, batch: Batch
+) -> Loss:
     """Σ slope · F as a function of each snapshot, for the adjoint pass."""
     problem, space = tape.problem, tape.space
-    outcome = _outcomes(
-        space.states[: space.inner], readout(experiment.observe, problem.model.species)
-    )
+    counts = space.states[: space.inner] @ readout(experiment.observe, problem.model.species).T
+    detection = Detection(experiment.observe, batch, problem.free)
 
     def loss(time: int, z: Tensor) -> Tensor:
-        z = _added(z[:, : space.inner], outcome)
-        p, s = z[..., :1], z[..., 1 : 1 + len(problem.free)]
-        # 1 / p, but fading smoothly where p is only noise.
-        weighted = s * (p / (p**2 + (10 * problem.noise) ** 2))
-        return experiment.cells_at(time, z) * (slope * (weighted.mT @ s)).sum()
+        total = z.new_zeros(())
+        for own, rows, outcome in outcomes(detection, z[:, : space.inner], counts, samples):
+            seen = added(rows, outcome)
+            p, s = seen[..., :1], seen[..., 1 : 1 + len(problem.free)]
+            # 1 / p, but fading smoothly where p is only noise.
+            weighted = s * (p / (p**2 + (10 * problem.noise) ** 2))
+            total = total + (slope[own] * (weighted.mT @ s)).sum()
+        return experiment.cells_at(time, z) * total
 
     return loss
 

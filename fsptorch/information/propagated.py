@@ -110,4 +110,6 @@ class Propagated:
         flat, view, equations = y.flatten(0, 1), self._view, self._equations
         cumulants = (flat @ view.flatten(1)).view(len(flat), *view.shape[1:])
         gross = flat.abs() @ view[:, equations.squares, 0].abs()
-        return self._statistics(equations.denoised(cumulants, gross))[0].unflatten(0, y.shape[:2])
+        return self._statistics(equations.denoised(cumulants, gross), samples)[0].unflatten(
+            0, y.shape[:2]
+        )

@@ -10,7 +10,7 @@ the formula for Gaussian data.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 
@@ -24,11 +24,14 @@ from fsptorch.dynamics.reversal import Loss
 from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.pivots import whiten
+from fsptorch.model.batch import Batch
 from fsptorch.moments.conservation import independent
 from fsptorch.moments.method import MomentMethod, SampleMoments
 from fsptorch.moments.monomials import power, up_to
 from fsptorch.moments.sweep import Solver
+from fsptorch.protocol.detection import Detection
 from fsptorch.protocol.experiment import Experiment, readout
+from fsptorch.protocol.view import View
 
 _DEPENDENT = 1e-11  # A statistic with less than this share of its variance to itself.
 
@@ -37,7 +40,7 @@ def moment_information(
     problem: Setup, experiments: Sequence[Experiment], listeners: Listeners
 ) -> Tensor:
     """(sample, experiment, free, free), for the parameters in `Batch.units`."""
-    ways: dict[tuple[str, ...], list[int]] = {}
+    ways: dict[View, list[int]] = {}
     for number, experiment in enumerate(experiments):
         ways.setdefault(experiment.observe, []).append(number)
     parts = [
@@ -52,7 +55,7 @@ def _information(problem: Setup, experiments: Sequence[Experiment], listeners: L
     """For experiments that observe alike."""
     method, free, tape = problem.method, len(problem.free), Tape(problem, experiments)
     assert isinstance(method, MomentMethod)
-    per_cell = Statistics.of(problem, experiments[0].observe)
+    per_cell = Statistics.of(tape.problem, experiments[0].observe)
     with torch.inference_mode(False):  # Sensitivities need autograd, whatever the caller's mode.
         solver = Solver(tape.problem, experiments, per_cell.matrix, method.needs)
         result = tape.problem.batch.values.new_zeros(
@@ -65,7 +68,7 @@ def _information(problem: Setup, experiments: Sequence[Experiment], listeners: L
         )
 
         def store(samples: Ints, cumulants: Tensor) -> None:
-            each, flaw = per_cell(cumulants.flatten(0, 1))
+            each, flaw = per_cell(cumulants.flatten(0, 1), samples)
             for row in (~(flaw < 1e-4)).nonzero()[:1, 0].tolist():
                 raise solver.equations.impossible(
                     "third and fourth moments", samples[row // solver.tree.size], None
@@ -76,16 +79,18 @@ def _information(problem: Setup, experiments: Sequence[Experiment], listeners: L
         solver.run(store, listeners)
         listeners.crew.add_up(result)
 
-    def loss_of(slope: Tensor, experiment: Experiment, _: Ints) -> Loss:
+    def loss_of(slope: Tensor, experiment: Experiment, samples: Ints, batch: Batch) -> Loss:
+        own = Statistics.of(replace(problem, batch=batch), experiment.observe)
         return lambda time, z: (
-            experiment.cells_at(time, z) * (slope * per_cell(solver.equations.observe(z))[0]).sum()
+            experiment.cells_at(time, z)
+            * (slope * own(solver.equations.observe(z), samples)[0]).sum()
         )
 
     return tape.attach(result, solver.system, loss_of)
 
 
 @cache
-def _places(count: int, order: int) -> Ints:
+def places_of(count: int, order: int) -> Ints:
     """Where each entry of the tensor of cumulants of that order lies among the powers."""
     number = {alpha: i for i, alpha in enumerate(up_to(count, order))}
     return np.array([number[power(count, *each)] for each in product(range(count), repeat=order)])
@@ -97,32 +102,39 @@ class Statistics:
 
     Attributes:
         matrix: (observable, species), without those that conservation laws tie to others.
-        free: The number of free parameters.
+        detection: The detectors of those observables.
     """
 
     matrix: Ints
-    free: int
+    detection: Detection
     method: MomentMethod
 
     @classmethod
-    def of(cls, problem: Setup, observe: Sequence[str]) -> "Statistics":
+    def of(cls, problem: Setup, view: View) -> "Statistics":
         """For that problem's method."""
         assert isinstance(problem.method, MomentMethod)
-        matrix = readout(observe, problem.model.species)
-        rows = independent(problem.model, matrix)
-        return cls(matrix[rows if len(rows) else [0]], len(problem.free), problem.method)
+        matrix = readout(view, problem.model.species)
+        if not any(view.chains):  # A detector's noise unties its observable.
+            rows = independent(problem.model, matrix)
+            matrix = matrix[rows if len(rows) else [0]]
+        return cls(matrix, Detection(view, problem.batch, problem.free), problem.method)
 
-    def __call__(self, cumulants: Tensor) -> tuple[Tensor, Tensor]:
-        """F from the cumulants, (n, power, column); and how far C is from being a covariance."""
+    def __call__(self, cumulants: Tensor, samples: Ints | slice) -> tuple[Tensor, Tensor]:
+        """F from the cumulants, (sample · n, power, column); and how far C is from a covariance."""
         means_only = isinstance(self.method, SampleMoments) and self.method.means_only
-        return _per_cell(cumulants, len(self.matrix), self.free, self.method.needs, means_only)
+        count, order = len(self.matrix), self.method.needs
+        seen = self.detection.cumulants(cumulants, up_to(count, order), samples)
+        return per_cell(seen, count, len(self.detection.free), order, means_only)
 
 
-def _per_cell(
+def per_cell(
     cumulants: Tensor, count: int, free: int, order: int, means_only: bool
 ) -> tuple[Tensor, Tensor]:
+    """The same, from the cumulants of what that many observables show, up to the order."""
     n = len(cumulants)
-    places = [torch.from_numpy(_places(count, k)).to(cumulants.device) for k in range(1, order + 1)]
+    places = [
+        torch.from_numpy(places_of(count, k)).to(cumulants.device) for k in range(1, order + 1)
+    ]
     means, second = (cumulants.index_select(1, each)[..., : 1 + free] for each in places[:2])
     covariance = second[..., 0].view(n, count, count)
     identity = torch.eye(count, dtype=means.dtype, device=means.device).expand(n, -1, -1)

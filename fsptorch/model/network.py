@@ -108,6 +108,11 @@ class Model:
         return *self.species, *self.extrinsic
 
     @property
+    def timed(self) -> list[bool]:
+        """For each reaction, whether time or an input can change its rate."""
+        return [not reads.isdisjoint({"t", *self.inputs, *self.odes}) for reads in self.reads]
+
+    @property
     def varies(self) -> bool:
         """Whether rates change with time even while the inputs do not."""
         return any(not reads.isdisjoint({"t", *self.odes}) for reads in self.reads)

@@ -27,10 +27,18 @@ from fsptorch.protocol.tree import Stretch, Tree
 
 
 class Solver:
-    """The cumulants of some observables, (observable, species), under some experiments."""
+    """The cumulants of some observables, (observable, species), under some experiments.
+
+    Only a thorough one gives the derivatives of those above the second for certain.
+    """
 
     def __init__(
-        self, problem: Setup, experiments: Sequence[Experiment], matrix: Ints, order: int
+        self,
+        problem: Setup,
+        experiments: Sequence[Experiment],
+        matrix: Ints,
+        order: int,
+        thorough: bool = False,
     ) -> None:
         assert isinstance(problem.method, MomentMethod)
         self.method, self.tree = problem.method, Tree(problem.model, experiments)
@@ -48,7 +56,7 @@ class Solver:
                 f'as in {type(self.method).__name__}(closure="normal") or "lognormal", '
                 "or use LNA() or FSP()."
             )
-        self._arguments = channels, matrix, order
+        self._arguments, self._thorough = (channels, matrix, order), thorough
         self._linear = (
             channels.affine and order == 2 if self.method.linearised else not channels.unclosed
         )
@@ -59,7 +67,7 @@ class Solver:
     def _halves(self) -> list[Equations]:
         """Only means and covariances need derivatives, and they do not depend on higher orders."""
         problem, (channels, matrix, order) = self.equations.problem, self._arguments
-        if not (self._linear and channels.affine and problem.free and order > 2):
+        if self._thorough or not (self._linear and channels.affine and problem.free and order > 2):
             return []
         low = Closed(problem, channels, matrix, 2, self.method.kernel, self.tree.duration)
         return [low, self.system(replace(problem, free=()))]
@@ -75,10 +83,7 @@ class Solver:
 
     @torch.no_grad()
     def run(self, store: Callable[[Ints, Tensor], None], listeners: Listeners) -> None:
-        """Give `store` each group of samples, and its cumulants (sample, reading, ...).
-
-        Those above the second may lack their derivatives.
-        """
+        """Give `store` each group of samples, and its cumulants (sample, reading, ...)."""
         problem, crew = self.equations.problem, listeners.crew
         count, workers = len(problem.batch), problem.budget.workers
         held = self.equations.size * self.tree.breadth * -(-self.tree.stops // 24)

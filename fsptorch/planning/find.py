@@ -22,12 +22,12 @@ from fsptorch.model.values import as_number, as_whole
 from fsptorch.planning.designs import Bench, Designs
 from fsptorch.planning.judge import Judge
 from fsptorch.planning.lab import Lab, Plate
-from fsptorch.planning.progress import Progress
 from fsptorch.planning.rules import SHARE, VIEW, tidy
 from fsptorch.planning.schedule import Schedule, appraise
 from fsptorch.planning.sharing import fill
 from fsptorch.planning.strategies import Annealing, Climb, Strategy, scattered
 from fsptorch.planning.training import DesignObjective
+from fsptorch.progress import Progress
 
 _SAMPLES = 16
 _FRESH = 64

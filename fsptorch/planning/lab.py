@@ -6,8 +6,9 @@ from math import inf
 from typing import Any
 
 from fsptorch.errors import InputError
-from fsptorch.model.values import as_mapping, as_number, as_numbers, as_texts, as_whole
+from fsptorch.model.values import as_mapping, as_number, as_numbers, as_whole
 from fsptorch.protocol.experiment import Experiment
+from fsptorch.protocol.view import View
 
 MAX_STEPS = 100_000
 MAX_SAMPLES = 200
@@ -212,12 +213,12 @@ class Plate:
         return Experiment([time], self.cells, view, doses)
 
 
-def as_views(observe: Any) -> tuple[tuple[str, ...], ...]:
+def as_views(observe: Any) -> tuple[View, ...]:
     """The ways of observing, from one list of species or from several."""
     several = isinstance(observe, list | tuple) and any(
-        isinstance(each, list | tuple) for each in observe
+        isinstance(each, list | tuple | Mapping) for each in observe
     )
-    views = tuple(as_texts(each, "observe") for each in (observe if several else [observe]))
+    views = tuple(View.of(each) for each in (observe if several else [observe]))
     if not all(views):
         raise InputError("observe names no species. Give at least one.")
     return views

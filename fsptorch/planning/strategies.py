@@ -12,8 +12,8 @@ from fsptorch.model.values import as_whole
 from fsptorch.planning.designs import Bench, Designs
 from fsptorch.planning.exchange import exchange
 from fsptorch.planning.judge import Judge
-from fsptorch.planning.progress import Progress
 from fsptorch.planning.rules import RUN, SHARE, TIME, VIEW, allows
+from fsptorch.progress import Progress
 
 _WALK = 0.85  # The share of the time for the chains. The rest is for what follows them.
 _HOT, _WARM, _COLD = 0.03, 0.003, 0.0001  # In logarithms of the information.

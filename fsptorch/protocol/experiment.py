@@ -12,8 +12,9 @@ from torch import Tensor
 
 from fsptorch.errors import InputError, located, unknown
 from fsptorch.model.network import Model, as_model
-from fsptorch.model.values import Variable, as_mapping, as_texts
+from fsptorch.model.values import Variable, as_mapping
 from fsptorch.protocol.signals import Curve, Signal, Steps, as_signal
+from fsptorch.protocol.view import View
 
 _AT_REST = Steps({})
 
@@ -26,13 +27,14 @@ class Experiment:
         times: When cells are sampled, in any order. Results keep that order.
         cells: The cells per sample: one number, or one for each time.
         observe: What is counted, jointly, in each cell: species, or sums such as "nuc + cyto".
+            A dictionary gives each a detector, a list of them, or None.
         inputs: A signal, such as `Steps`, for each input that leaves its resting value. A number
             holds from 0, and so does a function of time.
     """
 
     times: tuple[float, ...]
     cells: tuple[float, ...]
-    observe: tuple[str, ...]
+    observe: View
     inputs: Mapping[str, Signal]
     variables: tuple[Variable, Variable] = field(compare=False, repr=False)
 
@@ -40,7 +42,7 @@ class Experiment:
         self,
         times: Any,
         cells: Any = 1,
-        observe: Sequence[str] | None = None,
+        observe: Sequence[str] | Mapping[str, Any] | None = None,
         inputs: Mapping[str, Any] | None = None,
     ) -> None:
         named = {"times": times, "cells": cells}.items()
@@ -58,7 +60,7 @@ class Experiment:
         object.__setattr__(self, "variables", variables)
         object.__setattr__(self, "times", times)
         object.__setattr__(self, "cells", cells * (len(times) // len(cells)))
-        object.__setattr__(self, "observe", () if observe is None else as_texts(observe, "observe"))
+        object.__setattr__(self, "observe", View.of(observe))
         object.__setattr__(self, "inputs", signals)
         if min(times) < self.start:
             raise InputError(
@@ -128,6 +130,7 @@ class Experiment:
                 raise InputError(f"inputs: {unknown('input', name, model.inputs)}")
         with located("observe"):
             readout(self.observe, model.species)
+            self.observe.check(model)
 
 
 def readout(observe: Sequence[str], species: Sequence[str]) -> NDArray[np.int64]:

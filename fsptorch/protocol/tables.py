@@ -1,146 +1,299 @@
-"""Tables of numbers, as people and spreadsheets save them."""
+"""Tables as people and spreadsheets save them."""
 
 import csv
-import math
+import io
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import charset_normalizer
 import numpy as np
 
-from fsptorch.engine.operator import Floats
-from fsptorch.errors import InputError, LimitError
+from fsptorch.engine.operator import Floats, Ints, Mask
+from fsptorch.errors import InputError, LimitError, unknown
+from fsptorch.protocol.numerals import decimal_mark, is_missing, parse_number
 
-MAX_BYTES = 200 * 2**20
-_PREAMBLE = 50  # Lines in which the header is looked for.
-_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234: thousands, or decimals?
-_THOUSANDS = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(?!\d)") for mark in ".,"}
-Row = tuple[int, list[str]]
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_BYTES = 1000 * 2**20
+_PREAMBLE = 50  # Rows in which the header is looked for.
+_SPREADSHEETS = ".xlsx", ".xlsm", ".xls", ".ods"
+_UNIT = re.compile(r"(.*?)\s*[(\[]([^()\[\]]*)[)\]]")
+Fits = Callable[[str], object]
 
 
 def read_text(path: Path) -> str:
     """A text file's content, whatever its encoding."""
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise LimitError(f"the file is larger than the limit of {MAX_BYTES // 2**20} MiB.")
-        text = charset_normalizer.from_path(path).best()
-    except OSError as error:
-        raise InputError(f"the file cannot be read: {error.strerror}.") from None
+    text = charset_normalizer.from_bytes(_content(path)).best()
     if text is None:
         raise InputError("this is not a text file. Save a table as CSV, and a study as plain text.")
     return str(text)
 
 
+def _content(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise LimitError(f"the file is larger than the limit of {MAX_BYTES // 2**20} MiB.")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"the file cannot be read: {error.strerror}.") from None
+
+
 @dataclass(frozen=True)
 class Table:
-    """The cells under a header row.
+    """The cells under a header row, without empty rows and comments.
 
     Attributes:
         header: The columns' names. Those that were expected are spelt as expected.
-        rows: Each line's number and cells.
+        units: Of each column, what its header adds in brackets to an expected name.
+        cells: By position. The index is each row's number, as a spreadsheet shows it.
         separator: Between cells.
     """
 
     header: list[str]
-    rows: list[Row]
-    separator: str
+    units: list[str]
+    cells: "pd.DataFrame"
+    separator: str = ""
 
     @classmethod
-    def read(cls, path: Path, expected: Sequence[str]) -> "Table":
-        """Find the separator and the header by the names that are expected in it."""
-        lines = read_text(path).splitlines()
-        candidates = [
-            (sum(name in expected for name in header), -number, header, separator)
-            for separator in ",;\t| "
-            for number, cells in _rows(lines[:_PREAMBLE], separator)
-            if (header := [_spelt(cell, expected) for cell in cells])
-        ]
-        found, back, header, separator = max(
-            candidates, key=lambda c: c[:2], default=(0, 0, [], "")
-        )
-        if not found:
-            raise InputError(f"no header row names any of: {', '.join(expected)}.")
-        if len(header) == 1:
-            separator = ";"  # Then a comma can only be part of a number.
+    def read(
+        cls,
+        source: Any,
+        expected: Sequence[str],
+        fits: Fits | None = None,
+        sheet: str | None = None,
+    ) -> "Table":
+        """From a file or a DataFrame. The header is found by the names that are expected in it.
+
+        Args:
+            source: A path, or a DataFrame.
+            expected: Those names.
+            fits: Tells other names that belong in the header.
+            sheet: Of a workbook; by default the one that has such a header.
+        """
+        import pandas as pd  # Slow to import, and only tables need it.
+
+        sought = _Header(expected, fits)
+        workbook = isinstance(source, Path) and source.suffix.lower() in _SPREADSHEETS
+        if sheet is not None and not workbook:
+            raise InputError("only a workbook has sheets. Leave `sheet` out.")
+        names: Sequence[Any]
+        if isinstance(source, pd.DataFrame):
+            cells = source.reset_index(drop=not any(source.index.names))
+            if source.index.dtype.kind == "i" and source.index.is_unique:
+                cells.index = source.index
+            names, separator = [*cells.columns], ""
+        elif workbook:
+            (names, cells), separator = _from_workbook(source, sought, sheet), ""
+        else:
+            names, cells, separator = _from_text(read_text(source), sought)
+        header, units = map(list, zip(*map(sought.spelt, names or [""]), strict=True))
         for name in header:
             if name in expected and header.count(name) > 1:
                 raise InputError(f'two columns are called "{name}".')
-        rows = [row for row in _rows(lines, separator) if row[0] > -back]
-        if not rows:
+        table = cls(header, units, cells.set_axis(range(cells.shape[1]), axis=1), separator)
+        return table._tidied()
+
+    def _tidied(self) -> "Table":
+        empty = np.ones(len(self.cells), bool)
+        comment = (
+            self._matching(0, lambda cell: cell.startswith("# ")) if self.separator else ~empty
+        )
+        for column in range(self.cells.shape[1]):
+            empty[empty] = self[empty]._matching(column, is_missing)
+        table = self[~(empty | comment)]
+        if not len(table.cells):
             raise InputError("there are no rows under the header.")
-        for number, cells in rows:
-            if any(cells[len(header) :]):
+        for column in range(len(self.header), self.cells.shape[1]):
+            for row in table.rows[~table._matching(column, is_missing)][:1]:
                 raise InputError(
-                    f"line {number} has {len(cells)} cells for {len(header)} columns. "
+                    f"row {row} has more cells than the {len(self.header)} columns. "
                     "If numbers have commas in them, separate the cells with semicolons."
                 )
-        return cls(header, rows, separator)
+        return table
+
+    def __getitem__(self, kept: Mask) -> "Table":
+        return self if kept.all() else replace(self, cells=self.cells[kept])
+
+    @property
+    def rows(self) -> Ints:
+        """Their numbers."""
+        return self.cells.index.to_numpy()
+
+    def column(self, name: str) -> int:
+        """The position of a column that must be there."""
+        if name not in self.header:
+            raise InputError(unknown("column", name, filter(None, self.header)))
+        return self.header.index(name)
+
+    def distinct(self, column: int) -> tuple[list[Any], Ints]:
+        """A column's different cells, and which of them each row has."""
+        which, cells = self.cells[column].factorize(use_na_sentinel=False)
+        return cells.tolist(), which
+
+    def _matching(self, column: int, test: Fits) -> Mask:
+        cells, which = self.distinct(column)
+        return np.array([test(str(cell).strip()) for cell in cells], bool)[which]
+
+    def values(self, columns: Sequence[int]) -> Floats:
+        """(row, column). A cell that is empty or says so is NaN; any other must be a number."""
+        found = np.empty((len(self.cells), len(columns)))
+        texts = {c: self.distinct(c) for c in columns if self.cells[c].dtype.kind not in "iuf"}
+        written = (cell for cells, _ in texts.values() for cell in cells if isinstance(cell, str))
+        mark, doubtful = decimal_mark(written, self.separator == ";" and len(self.header) > 1)
+        for place, column in enumerate(columns):
+            if column in texts:
+                found[:, place] = self._parsed(column, mark, doubtful, *texts[column])
+            else:
+                found[:, place] = self.cells[column].to_numpy(np.float64, na_value=np.nan)
+            self.refuse(np.isinf(found[:, place]), column, "{cell} is not a number")
+        return found
+
+    def _parsed(
+        self, column: int, mark: str, doubtful: str, cells: list[Any], which: Ints
+    ) -> Floats:
+        if doubtful in cells and doubtful:
+            self.refuse(
+                which == cells.index(doubtful),
+                column,
+                "{cell} could have decimals or thousands. Save the numbers without thousands "
+                "separators, or with another decimal place",
+            )
+        values = np.array([parse_number(cell, mark) for cell in cells])[which]
+        for row in np.flatnonzero(np.isinf(values))[:1]:
+            other = ",."[mark == ","] in str(cells[which[row]])
+            hint = f', with "{mark}" for decimals as in other cells' * other
+            self.refuse(np.isinf(values), column, f"{{cell}} is not a number{hint}")
+        return values
 
     def numbers(self, names: Sequence[str]) -> dict[str, Floats]:
-        """Some columns, every cell of which must be a number."""
-        columns = {
-            name: [(number, cells[i] if i < len(cells) else "") for number, cells in self.rows]
-            for i, name in enumerate(self.header)
-            if name in names
-        }
-        mark = self._decimal_mark([cell for column in columns.values() for cell in column])
-        return {
-            name: np.array([_number(cell, mark, line, name) for line, cell in column])
-            for name, column in columns.items()
-        }
+        """Those of the columns that it has, every cell of which must be a number."""
+        columns = [i for i, name in enumerate(self.header) if name in names]
+        values = self.values(columns).T
+        for column, own in zip(columns, values, strict=True):
+            self.refuse(np.isnan(own), column, "the number is missing")
+        return {self.header[column]: own for column, own in zip(columns, values, strict=True)}
 
-    def _decimal_mark(self, cells: list[tuple[int, str]]) -> str:
-        marked = [(line, cell) for line, cell in cells if "." in cell or "," in cell]
-        for _, cell in marked:
-            mark = max(".,", key=cell.rfind)
-            if cell.count(mark) == 1 and not _EITHER_WAY.fullmatch(cell):
-                return mark
-        for line, cell in marked:
-            if _EITHER_WAY.fullmatch(cell) and (
-                "," in cell or (self.separator == ";" and len(self.header) > 1)
-            ):
-                raise InputError(
-                    f'line {line}: "{cell}" could have decimals or thousands. '
-                    "Save the numbers without thousands separators, or with another decimal place."
-                )
-        return "."
+    def refuse(self, bad: Mask, column: int, problem: str) -> None:
+        """Raise for the first bad row, if there is one. The problem may quote its {cell}."""
+        if bad.any():
+            rows, cell = self.rows[bad], str(self.cells[column].iloc[int(bad.argmax())]).strip()
+            others = ", ".join(map(str, rows[1:6])) + f" and {len(rows) - 6:,} more" * (
+                len(rows) > 6
+            )
+            text = problem.replace("{cell}", f'"{cell:.40}"')
+            raise InputError(
+                f'row {rows[0]}, column "{self.header[column]}": {text}.'
+                + f" Likewise in row(s) {others}." * (len(rows) > 1)
+            )
 
 
-def _rows(lines: list[str], separator: str) -> Iterator[Row]:
-    """The lines that hold something and are no comment."""
-    if separator == " ":
-        lines = [line.strip() for line in lines]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+@dataclass(frozen=True)
+class _Header:
+    """What is known of a header."""
+
+    expected: Sequence[str]
+    fits: Fits | None
+
+    def spelt(self, cell: Any) -> tuple[str, str]:
+        """The name, as expected if it is alike, and any unit after it."""
+        text = "" if cell != cell or cell is None else str(cell).strip()
+        bracketed = _UNIT.fullmatch(text)
+        for name, unit in [(text, ""), *([bracketed.groups()] if bracketed else [])]:
+            alike = [each for each in self.expected if _plain(each) == _plain(name)]
+            if name in alike or len(alike) == 1:
+                return name if name in alike else alike[0], unit
+        return text, ""
+
+    def best(self, rows: Iterable[Sequence[Any]]) -> tuple[int, int, int, Sequence[Any]]:
+        """The row that is most like it, after its merits: the second is minus its number."""
+        merits: list[Any] = [(0, 0, 0, [])]
+        for number, row in enumerate(islice(rows, _PREAMBLE), 1):
+            names = [self.spelt(cell)[0] for cell in row]
+            known = sum(name in self.expected for name in names)
+            # Rows of counts may fit too, so of those the first is taken.
+            fitting = sum(bool(self.fits(name)) for name in names) if self.fits else 0
+            if not "".join(names[:1]).startswith("# "):
+                merits.append((known + min(fitting, 2), -number, fitting, row))
+        return max(merits, key=lambda merit: merit[:3])
+
+    def missing(self, first: str) -> InputError:
+        """The error for a table without it."""
+        wanted = f"any of: {', '.join(self.expected)}" if self.expected else "times"
+        return InputError(f'no header row names {wanted}. The table begins "{first:.200}".')
+
+
+def _from_text(text: str, sought: _Header) -> tuple[Sequence[Any], "pd.DataFrame", str]:
+    import pandas as pd
+
+    lines = [
+        line.strip(" \r")
+        for line in text.removeprefix("\ufeff")
+        .replace("\r\n", "\n")
+        .replace("\r", "\n")
+        .split("\n")
+    ]
     try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith("# "):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise InputError(f"line {reader.line_num}: {error}.") from None
+        (found, back, _, names), separator = max(
+            (
+                (sought.best(csv.reader(lines, delimiter=each, skipinitialspace=True)), each)
+                for each in ",;\t| "
+            ),
+            key=lambda candidate: candidate[0][:3],
+        )
+        if not found:
+            raise sought.missing(next(filter(None, lines), ""))
+        separator = separator if len(names) > 1 else ";"  # Then a comma is part of a number.
+        cells = pd.read_csv(
+            io.StringIO("\n".join(lines)),
+            sep=separator,
+            names=range(max(len(names), 1 + max(line.count(separator) for line in lines))),
+            dtype=object,
+            na_filter=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+        )
+    except (csv.Error, pd.errors.ParserError) as error:
+        raise InputError(f"this is not a table: {str(error).strip()}.") from None
+    cells.index += 1
+    return names, cells.iloc[-back:], separator
 
 
-def _spelt(cell: str, expected: Sequence[str]) -> str:
-    alike = [name for name in expected if _plain(name) == _plain(cell)]
-    return alike[0] if cell not in expected and len(alike) == 1 else cell
+def _from_workbook(
+    path: Path, sought: _Header, sheet: str | None
+) -> tuple[Sequence[Any], "pd.DataFrame"]:
+    import pandas as pd
+    from python_calamine import CalamineError
+
+    try:
+        sheets = pd.read_excel(
+            io.BytesIO(_content(path)),
+            None,
+            header=None,
+            dtype=object,
+            engine="calamine",
+            na_filter=False,
+        )
+    except (CalamineError, ValueError, zipfile.BadZipFile):
+        raise InputError("this is not a workbook. If it is text, name it .csv.") from None
+    if sheet is not None and sheet not in sheets:
+        raise InputError(unknown("sheet", sheet, sheets))
+    merits = {n: sought.best(s.values) for n, s in sheets.items() if sheet in (None, n)}
+    most = max(merit[0] for merit in merits.values())
+    names = [name for name, merit in merits.items() if merit[0] == most]
+    if not most:
+        raise sought.missing(", ".join(map(str, sheets[names[0]].values[:1].ravel())))
+    if len(names) > 1:
+        raise InputError(f"several sheets have such a header: {', '.join(names)}. Give `sheet`.")
+    cells = sheets[names[0]]
+    cells.index += 1
+    return [*merits[names[0]][3]], cells.iloc[-merits[names[0]][1] :]
 
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.casefold())
-
-
-def _number(cell: str, mark: str, line: int, column: str) -> float:
-    text, other = re.sub(r"\s(?=\d{3}\b)", "", cell.replace("−", "-")), ",."[mark == ","]
-    if grouped := _THOUSANDS[other].match(text):
-        text = grouped[0].replace(other, "") + text[grouped.end() :]
-    try:
-        value = math.nan if other in text or "_" in text else float(text.replace(",", "."))
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        problem = f'"{cell:.40}" is not a number' if cell else "the cell is empty"
-        hint = f', with "{mark}" for decimals as in other cells' * (other in cell)
-        raise InputError(f'line {line}, column "{column}": {problem}{hint}.')
-    return value

@@ -35,9 +35,9 @@ def test_a_table_as_people_save_it(tmp_path, text, encoding):
     ("text", "message"),
     [
         ("k_on;g\n1,234;2\n", "decimals or thousands"),
-        ("k_on,g\n0,5,1,2\n", "line 2 has 4 cells"),
-        ("k_on,g\n1,\n", 'line 2, column "g": the cell is empty'),
-        ("k_on,g\n1,2\n1,NaN\n", 'line 3, column "g": "NaN" is not a number'),
+        ("k_on,g\n0,5,1,2\n", "row 2 has more cells than the 2"),
+        ("k_on,g\n1,\n", 'row 2, column "g": the number is missing'),
+        ("k_on,g\n1,2\n\n1,x\n", 'row 4, column "g": "x" is not a number'),
         ("k_on;g\n0.5;0,25\n", "for decimals as in other cells"),
         ("k_on,g,g\n1,2,3\n", "two columns"),
         ("a,b\n1,2\n", "no header row"),

@@ -100,6 +100,41 @@ def fma(typing: Any, x: Any, y: Any, z: Any) -> Any:
 
 
 @intrinsic
+def add(typing: Any, x: Any, y: Any) -> Any:
+    """Return x + y."""
+    return x(x, y), lambda context, builder, signature, args: builder.fadd(*args)
+
+
+@intrinsic
+def multiply(typing: Any, x: Any, y: Any) -> Any:
+    """Return x * y."""
+    return x(x, y), lambda context, builder, signature, args: builder.fmul(*args)
+
+
+@intrinsic
+def divide(typing: Any, x: Any, y: Any) -> Any:
+    """Return x / y."""
+    return x(x, y), lambda context, builder, signature, args: builder.fdiv(*args)
+
+
+@intrinsic
+def at_least(typing: Any, x: Any, y: Any) -> Any:
+    """The larger in each lane."""
+    return x(x, y), _llvm("maxnum", x)
+
+
+@intrinsic
+def tile(typing: Any, x: Any, like: Any) -> Any:
+    """The vector, repeated to fill `len(like)` lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        picks = ir.VectorType(_INT, len(like))([i % x.width for i in range(len(like))])
+        return builder.shuffle_vector(args[0], args[0], picks)
+
+    return Lanes(len(like))(x, like), emit
+
+
+@intrinsic
 def add_abs(typing: Any, total: Any, x: Any) -> Any:
     """Return total + |x|."""
 
@@ -125,9 +160,9 @@ def total(typing: Any, x: Any) -> Any:
     """The sum of the lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        result = ir.DoubleType()(0)
-        for lane in range(x.width):
-            result = builder.fadd(result, builder.extract_element(args[0], _INT(lane)))
-        return result
+        parts = [builder.extract_element(args[0], _INT(lane)) for lane in range(x.width)]
+        while len(parts) > 1:  # In pairs, so that the additions need not wait for each other.
+            parts = [*parts[2:], builder.fadd(*parts[:2])]
+        return parts[0]
 
     return types.float64(x), emit

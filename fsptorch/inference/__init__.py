@@ -1,0 +1,1 @@
+"""What measured cells say about the parameters: likelihoods, fits and posteriors."""
