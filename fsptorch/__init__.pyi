@@ -1,3 +1,8 @@
+from .app.axes import plot_distribution as plot_distribution
+from .app.axes import plot_ellipse as plot_ellipse
+from .app.axes import plot_match as plot_match
+from .app.axes import plot_mean as plot_mean
+from .app.axes import plot_profile as plot_profile
 from .design.choice import Choice as Choice
 from .design.rank import rank as rank
 from .design.ranking import Ranking as Ranking
@@ -16,7 +21,15 @@ from .fsp.export import Generator as Generator
 from .fsp.export import generator as generator
 from .fsp.method import FSP as FSP
 from .fsp.solution import Solution as Solution
+from .inference.adequacy import Adequacy as Adequacy
+from .inference.adequacy import check_fit as check_fit
+from .inference.chains import sample_posterior as sample_posterior
+from .inference.estimate import Fit as Fit
+from .inference.fitting import fit as fit
+from .inference.fitting import fit_each as fit_each
 from .inference.likelihood import log_likelihood as log_likelihood
+from .inference.posterior import Posterior as Posterior
+from .inference.profiles import profile as profile
 from .information.comparison import Comparison as Comparison
 from .information.comparison import compare as compare
 from .information.criteria import A as A
@@ -24,6 +37,7 @@ from .information.criteria import D as D
 from .information.criteria import Ds as Ds
 from .information.criteria import E as E
 from .information.fisher import fisher as fisher
+from .information.replicates import Replicates as Replicates
 from .model.extrinsic import CIR as CIR
 from .model.extrinsic import Static as Static
 from .model.network import Model as Model

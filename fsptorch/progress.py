@@ -1,4 +1,4 @@
-"""How far a search has come, by steps or by the clock, and its checkpoint."""
+"""How far a search or a sampler has come, by steps or by the clock, and its checkpoint."""
 
 import os
 import time
@@ -17,16 +17,16 @@ _EVERY = 5.0  # Seconds between checkpoints.
 
 
 class Progress:
-    """A search's budget.
+    """A run's budget.
 
     Args:
-        seconds: For the whole search, or None.
+        seconds: For the whole run, or None.
         path: Of the checkpoint, or None.
-        identity: Tells this search from others.
+        identity: Tells this run from others.
         bar: Shows the share that is done.
 
     Attributes:
-        saved: The arrays of an earlier run of this search, if there was one.
+        saved: The arrays of an earlier part of this run, if there was one.
     """
 
     def __init__(
@@ -78,6 +78,6 @@ class Progress:
             raise InputError(f"{path} is not a checkpoint. Name another file.") from None
         if not same:
             raise InputError(
-                f"{path} is the checkpoint of another search. Delete it, or put this one elsewhere."
+                f"{path} is the checkpoint of another run. Delete it, or put this one elsewhere."
             )
         return saved

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch import distributions as dist
 
+from fsptorch.app.measured import read_fit
 from fsptorch.engine.operator import Floats
 from fsptorch.errors import InputError, located, unknown
 from fsptorch.model.prior import Prior, lognormal
@@ -29,10 +30,13 @@ _LAWS: dict[str, Any] = {
 
 
 def read_prior(section: Mapping[str, Any], parameters: Sequence[str], folder: Path) -> Prior:
-    """[prior]: for each name, or "several, names", a distribution or samples; or `table`."""
+    """[prior]: for a name, or "several, names", a distribution or samples; or `table` or `fit`."""
     beliefs: dict[Any, Any] = {}
     for key, given in section.items():
-        if key == "table" and isinstance(given, str):
+        if key == "fit" and isinstance(given, str):
+            with located("prior.fit"):
+                beliefs |= dict(read_fit(folder / given)[0].parts)
+        elif key == "table" and isinstance(given, str):
             with located(f"prior.table, {given}"):
                 others = {name.strip() for other in section for name in other.split(",")}
                 beliefs |= _samples(folder / given, parameters, others - {key})

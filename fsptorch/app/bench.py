@@ -3,31 +3,33 @@
 import math
 from collections import Counter
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from fsptorch.app.report import Pictures
-from fsptorch.app.result import as_json, described
+from fsptorch.app.plots import time_label
+from fsptorch.app.report import Passage, Pictures
+from fsptorch.app.result import described, framed
 from fsptorch.app.study import Study
-from fsptorch.app.summary import Passage, outlook
+from fsptorch.app.summary import outlook
 from fsptorch.planning.lab import Plate
 from fsptorch.planning.schedule import Schedule
 
 _MOST_CULTURES = 8
 
 
-def to_json(study: Study, schedule: Schedule) -> str:
-    """The file's text."""
+def content(schedule: Schedule) -> dict[str, Any]:
+    """Its part of result.json."""
     own = ["cultures", "cells", "bound", "jitter", "jitter_loss", "fresh", "scored", "interrupted"]
-    content = {"score": schedule.label, "best": described(schedule, own)}
+    found = {"score": schedule.label, "best": described(schedule, own)}
     if schedule.curves:
-        content["curves"] = {
+        found["curves"] = {
             "times": schedule.curves[0].tolist(),
             "scores": schedule.curves[1].tolist(),
         }
-    return as_json(study, schedule, schedule.theta, schedule.failed, content)
+    return framed(schedule, schedule.theta, schedule.failed, found)
 
 
 def summarise(study: Study, schedule: Schedule) -> list[Passage]:
@@ -67,7 +69,7 @@ def summarise(study: Study, schedule: Schedule) -> list[Passage]:
 
 
 def _time(study: Study) -> str:
-    return f"time ({study.model.time_unit})" if study.model.time_unit else "time"
+    return time_label(study.model.time_unit)
 
 
 def _steps(study: Study, schedule: Schedule) -> Passage:

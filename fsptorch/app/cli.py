@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from fsptorch import __version__
+from fsptorch.app import FIT_FOLDER
 from fsptorch.errors import Error
 
 app = typer.Typer(
@@ -33,24 +34,59 @@ def _options(
     """Which single-cell experiment to run, from a stochastic reaction model."""
 
 
+_Study = Annotated[Path, typer.Argument(metavar="STUDY.toml", help="The study file.")]
+_Out = Annotated[Path, typer.Option(metavar="DIR", help="Where the results go.")]
+_Fit = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The results of `fsptorch fit`, to go on from.")
+]
+_Data = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A table, in place of the study's data.file.")
+]
+_Seed = Annotated[int | None, typer.Option(help="The seed, in place of the study's.")]
+_Device = Annotated[
+    str, typer.Option(help='"cpu", "cuda" or "cuda:N". By default a GPU if there is one.')
+]
+
+
 @app.command()
 def design(
-    study: Annotated[Path, typer.Argument(metavar="STUDY.toml", help="The study file.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the results go.")] = Path(
-        "fsptorch-out"
-    ),
+    study: _Study,
+    out: _Out = Path("fsptorch-out"),
+    fit: _Fit = None,
     samples: Annotated[
         int | None, typer.Option(help="The number of prior samples, in place of the study's.")
     ] = None,
-    seed: Annotated[int | None, typer.Option(help="Their seed, in place of the study's.")] = None,
-    device: Annotated[
-        str, typer.Option(help='"cpu", "cuda" or "cuda:N". By default a GPU if there is one.')
-    ] = "auto",
+    seed: _Seed = None,
+    device: _Device = "auto",
 ) -> None:
     """Find the experiments that would tell most about the model's parameters."""
-    from fsptorch.app.command import run_design
+    from fsptorch.app.run_design import run_design
 
-    run_design(study, out, samples, seed, device)
+    run_design(study, out, fit, samples, seed, device)
+
+
+@app.command()
+def fit(
+    study: _Study,
+    out: _Out = FIT_FOLDER,
+    data: _Data = None,
+    seed: _Seed = None,
+    device: _Device = "auto",
+) -> None:
+    """Fit the model to the study's tables of cells, and check whether it explains them."""
+    from fsptorch.app.run_fit import run_fit
+
+    run_fit(study, out, data, seed, device)
+
+
+@app.command()
+def solve(
+    study: _Study, out: _Out = Path("fsptorch-solve"), fit: _Fit = None, device: _Device = "auto"
+) -> None:
+    """Write and plot the distributions that the model gives."""
+    from fsptorch.app.run_solve import run_solve
+
+    run_solve(study, out, fit, device)
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from fsptorch.app.schema import ExperimentSection, RangeSection, explain
 from fsptorch.app.signals import Formula, read_signal
+from fsptorch.app.views import read_view
 from fsptorch.design.space import MAX_DESIGNS, Grid, Space, check_size
 from fsptorch.errors import InputError, located
 from fsptorch.model.expression import Expression
@@ -27,12 +28,14 @@ class Template:
     """
 
     def __init__(self, section: ExperimentSection, known: Sequence[str], folder: Path) -> None:
-        self._known, self._observe = known, section.observe
+        self._known = known
+        with located("observe"):
+            self._observe = read_view(section.observe, folder)
         self.variables: set[str] = set()
         with located("times"):
             self._times = self._formulas(section.times)
         with located("cells"):
-            self._cells = self._formulas(section.cells)
+            self._cells = self._formulas(1 if section.cells is None else section.cells)
         self._inputs = {}
         for name, steps in section.inputs.items():
             with located(f'input "{name}"'):

@@ -39,13 +39,21 @@ class Launch:
         return place + (f", as one of {self.group.size()} processes" if self.group else "")
 
 
+def alone(name: str) -> Launch:
+    """On the named device, or for "auto" on a GPU if there is one."""
+    return Launch(as_device(_named(name)))
+
+
+def _named(name: str) -> str:
+    return name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+
+
 @contextmanager
 def launch(name: str) -> Iterator[Launch]:
-    """Take the named device, or for "auto" a GPU if there is one, and join torchrun's processes."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+    """Likewise, and join torchrun's processes."""
+    name = _named(name)
     if not (dist.is_available() and dist.is_torchelastic_launched()):
-        yield Launch(as_device(name))
+        yield alone(name)
         return
     if name.startswith("cuda:") and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise InputError(f'every process would take "{name}". Use --device cuda for one card each.')

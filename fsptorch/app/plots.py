@@ -1,15 +1,16 @@
 """The report's figures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from torch import Tensor
 
+from fsptorch.app.axes import BLUE, GREY, ORANGE, plain, plot_ellipse
 from fsptorch.design.choice import Prospect
 from fsptorch.design.ranking import Ranking
 from fsptorch.engine.operator import Floats, Ints
@@ -19,8 +20,6 @@ _MOST_PANELS = 6
 _MOST_NAMED = 20
 _MOST_PARAMETERS = 8
 _MOST_ELLIPSES = 16
-_RADIUS_95 = 2.4477  # √χ²₂(0.95)
-_BEFORE, _AFTER, _BEST = "#8a8f98", "#1565c0", "#d84315"
 
 
 class _Variable:
@@ -50,25 +49,26 @@ def landscape(ranking: Ranking) -> list[Figure]:
     scores, errors = (tensor.cpu().numpy() for tensor in (ranking.scores, ranking.errors))
     scores, label = np.where(np.isfinite(scores), scores, np.nan), ranking.criterion.label
 
-    figure, panels = _panels(len(variables[:_MOST_PANELS]))
-    for panel, variable in zip(panels, variables, strict=False):
+    figure, axes = panels(len(variables[:_MOST_PANELS]))
+    for panel, variable in zip(axes, variables, strict=False):
         best = _best_by(variable.place, len(variable.values), scores)
         _profile(panel, variable, scores[best], errors[best], label)
     figures = [figure]
     numeric = [variable for variable in variables if variable.numeric]
-    pairs = [(a, b) for a, b in combinations(numeric, 2) if ((a.place >= 0) & (b.place >= 0)).any()]
-    if pairs:
-        figure, panels = _panels(len(pairs[:_MOST_PANELS]))
-        for panel, (across, up) in zip(panels, pairs, strict=False):
+    both = [(a, b) for a, b in combinations(numeric, 2) if ((a.place >= 0) & (b.place >= 0)).any()]
+    if both:
+        figure, axes = panels(len(both[:_MOST_PANELS]))
+        for panel, (across, up) in zip(axes, both, strict=False):
             _heat_map(panel, across, up, scores, label)
         figures.append(figure)
     return figures
 
 
-def _panels(count: int) -> tuple[Figure, Sequence[Axes]]:
-    columns = min(count, 3)
+def panels(count: int, most: int = 3, width: float = 3.4) -> tuple[Figure, Sequence[Axes]]:
+    """A figure of that many axes, with at most so many in a row, each that many inches wide."""
+    columns = min(count, most)
     rows = -(-count // columns)
-    figure = Figure((max(3.4 * columns, 6), 3 * rows), layout="constrained")
+    figure = Figure((max(width * columns, 6), min(0.88 * width, 3) * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
 
@@ -84,16 +84,16 @@ def _best_by(place: Ints, size: int, scores: Floats) -> Ints:
 def _profile(panel: Axes, variable: _Variable, scores: Floats, errors: Floats, label: str) -> None:
     if not variable.numeric:
         shown = np.argsort(-scores)[:_MOST_NAMED][::-1]
-        panel.errorbar(scores[shown], range(len(shown)), xerr=errors[shown], fmt="o", color=_AFTER)
-        panel.set_yticks(range(len(shown)), [f"{variable.values[i]:.30}" for i in shown])
+        panel.errorbar(scores[shown], range(len(shown)), xerr=errors[shown], fmt="o", color=BLUE)
+        panel.set_yticks(range(len(shown)), [plain(f"{variable.values[i]:.30}") for i in shown])
         panel.set_xlabel(label)
         panel.margins(y=0.2)
         return
     x = np.array(variable.values)
-    panel.fill_between(x, scores - errors, scores + errors, color=_AFTER, alpha=0.15, linewidth=0)
-    panel.plot(x, scores, ".-" if len(x) < 100 else "-", color=_AFTER)
+    panel.fill_between(x, scores - errors, scores + errors, color=BLUE, alpha=0.15, linewidth=0)
+    panel.plot(x, scores, ".-" if len(x) < 100 else "-", color=BLUE)
     best = np.nan_to_num(scores, nan=-np.inf).argmax()
-    panel.plot(x[best], scores[best], "*", color=_BEST, markersize=13)
+    panel.plot(x[best], scores[best], "*", color=ORANGE, markersize=13)
     logarithmic = x[0] > 0 and x[-1] > 30 * x[0] and np.median(x) < x[-1] / 3
     panel.set(xlabel=variable.name, ylabel=label, xscale="log" if logarithmic else "linear")
     panel.xaxis.set_major_formatter("{x:g}")
@@ -106,54 +106,48 @@ def _heat_map(panel: Axes, across: _Variable, up: _Variable, scores: Floats, lab
     grid = np.where(best >= 0, scores[best], np.nan).reshape(shape)
     image = panel.imshow(grid, origin="lower", aspect="auto", interpolation="nearest")
     row, column = np.unravel_index(np.nan_to_num(grid, nan=-np.inf).argmax(), shape)
-    panel.plot(column, row, "*", color=_BEST, markersize=13)
+    panel.plot(column, row, "*", color=ORANGE, markersize=13)
     across.label(panel.xaxis)
     up.label(panel.yaxis)
     panel.figure.colorbar(image, label=label)
 
 
-def ellipses(choice: Prospect) -> Figure:
-    """The 95% region of each pair of parameters before and after, for some of the prior samples.
+def ellipses(choice: Prospect) -> list[Figure]:
+    """The 95% region of each pair of parameters before and after, for some of the prior samples."""
+    before = (choice.knowledge.prior + choice.knowledge.earlier)[:_MOST_ELLIPSES]
+    after = before + choice.information[:_MOST_ELLIPSES]
+    return pairs({"before": before, "after": after}, choice.knowledge.free)
 
-    With many parameters, the least well known are shown.
+
+def pairs(
+    known: Mapping[str, Tensor], free: Sequence[str], points: Floats | None = None
+) -> list[Figure]:
+    """For each pair of parameters, the ellipses of some labelled matrices, over any points in ln θ.
+
+    With many parameters, those that the last matrices leave least well known are shown.
     """
-    knowledge = choice.knowledge
-    before = knowledge.prior + knowledge.earlier
-    old, new = (covariance(f[:_MOST_ELLIPSES]).cpu() for f in (before, before + choice.information))
-    spread = new.diagonal(dim1=1, dim2=2).median(0).values
+    spread = covariance([*known.values()][-1]).diagonal(dim1=1, dim2=2).median(0).values
     shown = spread.topk(min(len(spread), _MOST_PARAMETERS)).indices.sort().values.tolist()
-    size = max(len(shown) - 1, 1)
+    size, colours = max(len(shown) - 1, 1), [GREY, BLUE][-len(known) :]
     figure = Figure((max(1.7 * size, 5), max(1.6 * size, 3.8)), layout="constrained")
-    for (column, i), (row, j) in list(combinations(enumerate(shown), 2)) or [
-        ((0, shown[0]), (1, shown[0]))
-    ]:
+    places = list(combinations(enumerate(shown), 2)) or [((0, shown[0]), (1, shown[0]))]
+    for (column, i), (row, j) in places:
         panel = figure.add_subplot(size, size, (row - 1) * size + column + 1)
-        for matrices, colour in (old, _BEFORE), (new, _AFTER):
-            for outline in _outlines(matrices[:, [i, j]][:, :, [i, j]]):
-                panel.plot(*outline, color=colour, linewidth=1, alpha=max(0.4, 1 / len(matrices)))
-        if not panel.lines:
+        if points is not None:
+            panel.scatter(points[:, i], points[:, j], 5, GREY, alpha=0.6, linewidths=0, rasterized=True)
+        for matrices, colour in zip(known.values(), colours, strict=True):
+            alpha = max(0.4, 1 / len(matrices))
+            plot_ellipse(matrices, free, (free[i], free[j]), panel, color=colour, alpha=alpha)
+        if not panel.has_data():
             panel.text(0.5, 0.5, "unbounded", ha="center", transform=panel.transAxes)
-        _fold_ticks(panel.xaxis)
-        _fold_ticks(panel.yaxis)
+            panel.set(xticks=[], yticks=[])
         panel.tick_params(labelsize=8)
-        panel.set_xlabel(knowledge.free[i] * (row == size))
-        panel.set_ylabel(knowledge.free[j] * (column == 0))
-    handles = [Line2D([], [], color=colour) for colour in (_BEFORE, _AFTER)]
-    figure.legend(handles, ["before", "after"], loc="outside upper right", frameon=False)
-    return figure
+        panel.set(xlabel=free[i] * (row == size), ylabel=free[j] * (column == 0))
+    handles = [Line2D([], [], color=colour) for colour in colours]
+    figure.legend(handles, list(known), loc="outside upper right", frameon=False)
+    return [figure]
 
 
-def _fold_ticks(axis: Any) -> None:
-    """Mark an axis of natural logarithms with a round fold change each way."""
-    excess = np.expm1(min(0.65 * max(axis.get_view_interval()), 99))
-    fold = float(f"{1 + excess:.1g}") if excess > 1 else 1 + float(f"{excess:.1g}")
-    axis.set_ticks(np.log(fold) * np.array([-1, 0, 1]), [f"÷{fold:g}", "1", f"×{fold:g}"])
-
-
-def _outlines(matrices: torch.Tensor) -> Floats:
-    """(ellipse, 2, point), for those of the 2 × 2 covariances that are finite."""
-    values, vectors = np.linalg.eigh(matrices[matrices.isfinite().all(2).all(1)].numpy())
-    angle = np.linspace(0, 2 * np.pi, 49)
-    circle = _RADIUS_95 * np.stack([np.cos(angle), np.sin(angle)])
-    outlines: Floats = (vectors * np.sqrt(values.clip(min=0))[:, None]) @ circle
-    return outlines
+def time_label(unit: str | None) -> str:
+    """For an axis or a column."""
+    return f"time ({unit})" if unit else "time"

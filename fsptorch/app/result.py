@@ -1,24 +1,18 @@
 """The answer to a study, and its form as result.json."""
 
-import json
-import platform
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from importlib.metadata import version
 from typing import Any
 
 from torch import Tensor
 
-from fsptorch import __version__
 from fsptorch.app.signals import written
 from fsptorch.app.study import Study
+from fsptorch.app.views import written_view
 from fsptorch.design.choice import Choice, Prospect
 from fsptorch.design.ranking import Ranking
 from fsptorch.planning.schedule import Schedule
 from fsptorch.protocol.experiment import Experiment
-
-FORMAT = 1
-_LIBRARIES = "torch", "numba", "numpy", "scipy", "torchdiffeq"
 
 
 @dataclass(frozen=True)
@@ -48,8 +42,8 @@ class Result:
         """What to run."""
         return self.sets.get("simultaneous") or self.top[0]
 
-    def to_json(self) -> str:
-        """The file's text."""
+    def content(self) -> dict[str, Any]:
+        """Its part of result.json."""
         ranking = self.ranking
         scored = zip(
             ranking.space.settings, ranking.scores.tolist(), ranking.errors.tolist(), strict=True
@@ -61,35 +55,15 @@ class Result:
             "sets": {way: _choice(choice) for way, choice in self.sets.items()},
             "designs": [{"settings": s, "score": score, "error": e} for s, score, e in scored],
         }
-        return as_json(self.study, self.answer, ranking.theta, ranking.failed, content)
+        return framed(self.answer, ranking.theta, ranking.failed, content)
 
 
-def as_json(
-    study: Study,
-    answer: Prospect,
-    theta: Mapping[str, Tensor],
-    failed: Mapping[int, str],
-    own: Mapping[str, Any],
-) -> str:
-    """Strict JSON: a number that is not finite is the text "Infinity", "-Infinity" or "NaN"."""
-    content = {
-        "format": FORMAT,
-        "command": "design",
-        "versions": {
-            "fsptorch": __version__,
-            "python": platform.python_version(),
-            **{name: version(name) for name in _LIBRARIES},
-        },
-        "device": answer.information.device.type,
-        "seed": study.file.seed,
-        "study": study.file.model_dump(exclude_none=True),
-        "free": answer.knowledge.free,
-        **own,
-        "samples": {name: values.tolist() for name, values in theta.items()},
-        "failed": failed,
-    }
-    strict = json.loads(json.dumps(content), parse_constant=str)
-    return json.dumps(strict, indent=1, ensure_ascii=False) + "\n"
+def framed(
+    answer: Prospect, theta: Mapping[str, Tensor], failed: Mapping[int, str], own: Mapping[str, Any]
+) -> dict[str, Any]:
+    """With what every design's result.json has."""
+    samples = {name: values.tolist() for name, values in theta.items()}
+    return {"free": answer.knowledge.free, **own, "samples": samples, "failed": failed}
 
 
 def _choice(choice: Choice) -> dict[str, Any]:
@@ -110,6 +84,10 @@ def described(choice: Choice | Schedule, own: list[str]) -> dict[str, Any]:
 def _experiment(experiment: Experiment) -> dict[str, Any]:
     """With the keys of a study's [[earlier]], where it can go once it has been run."""
     inputs = {name: written(signal) for name, signal in experiment.inputs.items()}
-    return {key: getattr(experiment, key) for key in ("times", "cells", "observe")} | {
-        "inputs": inputs
+    observe = written_view(experiment.observe)
+    return {
+        "times": experiment.times,
+        "cells": experiment.cells,
+        "observe": observe,
+        "inputs": inputs,
     }

@@ -62,8 +62,8 @@ class ExperimentSection(Section):
 
     name: str | None = None
     times: Any
-    cells: Any
-    observe: _Texts
+    cells: Any = None
+    observe: Any = []
     inputs: dict[str, Any] = {}
 
 
@@ -75,7 +75,7 @@ class DesignSection(Section):
     average: Any = "default"
     free: _Texts | None = None
     log: bool = True
-    add_prior: bool = False
+    add_prior: bool | None = None
     samples: int | None = None
     choose: int = 1
     grid: dict[str, Any] = {}
@@ -145,6 +145,59 @@ class SearchSection(Section):
     jitter: float = 0.0
 
 
+class ConditionSection(Section):
+    """What was done to the cells of one condition."""
+
+    inputs: dict[str, Any] = {}
+    observe: Any = []
+
+
+class DataSection(Section):
+    """[data]: the arguments of `read_cells`."""
+
+    file: str
+    time: str | float | None = None
+    counts: Any = None
+    intensities: Any = None
+    wide: str | None = None
+    where: dict[str, Any] = {}
+    inputs: dict[str, Any] = {}
+    condition: str | None = None
+    experiments: dict[str, ConditionSection] | None = None
+    replicate: str | None = None
+    detectors: dict[str, Any] = {}
+    sheet: str | None = None
+
+
+class FitSection(Section):
+    """[fit]: the arguments of `fit`, and which parameters get a `profile`."""
+
+    free: _Texts | None = None
+    bounds: dict[str, Any] | None = None
+    starts: Any = None
+    outliers: float | None = None
+    iterations: int | None = None
+    seconds: float | None = None
+    profile: Any = False
+
+
+class PosteriorSection(Section):
+    """[posterior]: the arguments of `sample_posterior`."""
+
+    draws: int | None = None
+    chains: int | None = None
+    warmup: int | None = None
+    seconds: float | None = None
+
+
+class ReplicatesSection(Section):
+    """[replicates]: the arguments of `Replicates`."""
+
+    spread: dict[str, float]
+    cost: float | None = None
+    budget: float | None = None
+
+
 class StudyFile(Section):
     """The whole file."""
 
@@ -157,6 +210,10 @@ class StudyFile(Section):
     plate: PlateSection | None = None
     search: SearchSection | None = None
     earlier: Annotated[list[ExperimentSection], _Tables] = []
+    data: Annotated[list[DataSection], _Tables] = []
+    fit: FitSection = FitSection()
+    posterior: PosteriorSection | None = None
+    replicates: ReplicatesSection | None = None
     design: DesignSection = DesignSection()
     method: Annotated[MethodSection, _Named] = MethodSection()
 

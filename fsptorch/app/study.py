@@ -1,6 +1,7 @@
 """A study file, turned into the objects that the Python interface takes."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from pydantic import ValidationError
 
 from fsptorch.app.beliefs import read_prior, read_start
 from fsptorch.app.designs import Template, design_space
+from fsptorch.app.measured import read_data, read_fit
 from fsptorch.app.schema import (
     DesignSection,
     MethodSection,
@@ -17,9 +19,10 @@ from fsptorch.app.schema import (
     explain,
     read_toml,
 )
+from fsptorch.app.views import built, read_views
 from fsptorch.design.rank import rank
 from fsptorch.design.ranking import MAX_EXPERIMENTS, Ranking
-from fsptorch.design.space import Space
+from fsptorch.design.space import Space, describe
 from fsptorch.dynamics.setup import Method
 from fsptorch.engine.automatic import Automatic
 from fsptorch.engine.rational import ShiftInvert
@@ -28,6 +31,7 @@ from fsptorch.engine.series import Chebyshev, Uniformization
 from fsptorch.errors import InputError, located, unknown
 from fsptorch.fsp.method import FSP
 from fsptorch.information.criteria import A, Criterion, D, Ds, E
+from fsptorch.information.replicates import Replicates
 from fsptorch.model.extrinsic import CIR, Static
 from fsptorch.model.network import Model
 from fsptorch.model.prior import Prior
@@ -39,7 +43,11 @@ from fsptorch.planning.find import search
 from fsptorch.planning.lab import Flashes, Lab, Plate, Switch
 from fsptorch.planning.schedule import Schedule
 from fsptorch.planning.strategies import Annealing, Sequential
+from fsptorch.protocol.cells import Cells
 from fsptorch.protocol.experiment import Experiment
+
+_JUST_ONE = "say what can be run with just one of [experiment], [lab] and [plate]."
+_MOST_LISTED = 24
 
 
 @dataclass(frozen=True)
@@ -48,16 +56,20 @@ class Study:
 
     Attributes:
         file: Its tables, with defaults filled in.
+        folder: Where its paths start.
+        offered: What can be run, if it says so.
     """
 
     title: str
     file: StudyFile
     model: Model
     prior: Prior
-    designs: Space | Lab | Plate
+    offered: Space | Lab | Plate | None
     earlier: list[Experiment]
     criterion: Criterion
     method: Method
+    replicates: Replicates | None
+    folder: Path
 
     @classmethod
     def read(cls, path: Path, seed: int | None = None, samples: int | None = None) -> "Study":
@@ -78,13 +90,85 @@ class Study:
         with located("earlier"):
             earlier = [Template(section, [], path.parent)() for section in file.earlier]
         prior = read_prior(file.prior, list(model.parameters), path.parent)
-        designs = _designs(file, path.parent)
-        return cls(file.title or path.stem, file, model, prior, designs, earlier, criterion, method)
+        with located("replicates"):
+            days = Replicates(**file.replicates.model_dump()) if file.replicates else None
+        title, offered = file.title or path.stem, _designs(file, path.parent)
+        return cls(
+            title, file, model, prior, offered, earlier, criterion, method, days, path.parent
+        )
+
+    @property
+    def designs(self) -> Space | Lab | Plate:
+        """What can be run."""
+        if self.offered is None:
+            raise InputError(_JUST_ONE)
+        for section in [*self.file.experiment, *self.file.earlier]:
+            if section.cells is None:
+                raise InputError(f"{section.name or 'experiment'}.cells: this is missing. Add it.")
+        return self.offered
+
+    @cached_property
+    def data(self) -> list[Cells]:
+        """Its tables of cells."""
+        return read_data(self.file.data, self.folder)
+
+    def experiments(self) -> dict[str, Experiment]:
+        """By name, the few that it lists, or else those of its data."""
+        if isinstance(self.offered, Space) and len(self.offered) <= _MOST_LISTED:
+            names = (s["name"] if [*s] == ["name"] else describe(s) for s in self.offered.settings)
+            return dict(zip(names, self.offered, strict=True))
+        done = [experiment for cells in self.data for experiment in cells.experiments]
+        if not done:
+            raise InputError(
+                f"list from 1 to {_MOST_LISTED} experiments in [[experiment]], or give [data]."
+            )
+        return {f"measured experiment {i}": each for i, each in enumerate(done, 1)}
+
+    def after(self, folder: Path) -> "Study":
+        """The study with the values and the posterior of its fit, which is in that folder."""
+        if not (folder / "result.json").exists():
+            raise InputError(
+                f"there is no fit in {folder}. Run `fsptorch fit`, and give its folder as --fit."
+            )
+        (prior, result), now = (
+            read_fit(folder),
+            self.file.model_dump(exclude_none=True, mode="json"),
+        )
+        changed = [key for key in ("model", "prior") if result["study"].get(key) != now.get(key)]
+        if result["table"] and len(self.file.data) == 1:
+            self.file.data[0].file = result["table"]
+        cells = sorted(sample.fingerprint for each in self.data for sample in each.samples)
+        changed += ["data"] * (cells != result["cells"])
+        if changed and self.file.data:
+            raise InputError(
+                f"the fit in {folder} had another [{changed[0]}]. Run `fsptorch fit` again."
+            )
+        for name in result["theta"].keys() - self.model.parameters.keys():
+            raise InputError(
+                f"the fit in {folder} has an {unknown('parameter', name, self.model.parameters)}"
+            )
+        model = self.model.replace(parameters={**self.model.parameters, **result["theta"]})
+        others = [part for part in self.prior.parts if {*part[0]}.isdisjoint(prior.names)]
+        days = self.replicates and replace(
+            self.replicates, spread={**self.replicates.spread, **result["spread"]}
+        )
+        return replace(self, model=model, prior=prior | dict(others), replicates=days)
+
+    def fit_arguments(self) -> dict[str, Any]:
+        """The keywords of `fit`."""
+        own = self.file.fit.model_dump(exclude_none=True, exclude={"profile"})
+        shared = {"replicates": self.replicates, "method": self.method, "seed": self.file.seed}
+        return {"free": self.file.design.free} | own | shared
 
     def _arguments(self) -> dict[str, Any]:
-        shared = self.file.design.model_dump(include={"free", "log", "add_prior", "samples"})
-        own = {name: getattr(self, name) for name in ("prior", "criterion", "earlier", "method")}
-        return shared | own | {"seed": self.file.seed}
+        shared = self.file.design.model_dump(include={"log", "add_prior", "samples"})
+        names = "prior", "criterion", "earlier", "method", "replicates"
+        own = {name: getattr(self, name) for name in names}
+        return (
+            shared
+            | own
+            | {"seed": self.file.seed, "free": self.file.design.free or self.file.fit.free}
+        )
 
     def rank(self, **options: Any) -> Ranking:
         """Score the listed designs. The options are further arguments of `rank`."""
@@ -100,9 +184,12 @@ class Study:
         return search(self.model, self.designs, **self._arguments(), **settings, **options)
 
 
-def _designs(file: StudyFile, folder: Path) -> Space | Lab | Plate:
-    if sum(map(bool, [file.experiment, file.lab, file.plate])) != 1:
-        raise InputError("say what can be run with just one of [experiment], [lab] and [plate].")
+def _designs(file: StudyFile, folder: Path) -> Space | Lab | Plate | None:
+    ways = sum(map(bool, [file.experiment, file.lab, file.plate]))
+    if ways > 1:
+        raise InputError(_JUST_ONE)
+    if not ways:
+        return None
     if file.experiment:
         if file.search:
             raise InputError("[search] needs a [lab] or a [plate], in place of [experiment].")
@@ -111,14 +198,16 @@ def _designs(file: StudyFile, folder: Path) -> Space | Lab | Plate:
         raise InputError("design: `grid` and `choose` go with [experiment]. Remove them.")
     if file.plate:
         with located("plate"):
-            return Plate(**file.plate.model_dump())
+            return Plate(
+                **file.plate.model_dump() | {"observe": read_views(file.plate.observe, folder)}
+            )
     assert file.lab
     settings = file.lab.model_dump(exclude_none=True)
     for name, given in file.lab.inputs.items():
         with located(f"lab.inputs.{name}"):
-            settings["inputs"][name] = _built(Flashes if "half_life" in given else Switch, given)
+            settings["inputs"][name] = built(Flashes if "half_life" in given else Switch, given)
     with located("lab"):
-        return Lab(**settings)
+        return Lab(**settings | {"observe": read_views(file.lab.observe, folder)})
 
 
 def _model(section: ModelSection, folder: Path) -> Model:
@@ -126,7 +215,7 @@ def _model(section: ModelSection, folder: Path) -> Model:
     for name, law in section.extrinsic.items():
         with located(f"extrinsic.{name}"):
             kind = Static if law.reversion is None else CIR
-            arguments["extrinsic"][name] = _built(kind, law.model_dump(exclude_none=True))
+            arguments["extrinsic"][name] = built(kind, law.model_dump(exclude_none=True))
     start = section.initial
     resting = start == "stationary" or (isinstance(start, dict) and "stationary" in start)
     if resting and not (len(start) == 1 and isinstance(start["stationary"], dict | str)):
@@ -141,14 +230,6 @@ def _model(section: ModelSection, folder: Path) -> Model:
             start = read_start(folder / start, species)
     model = Model(**arguments, initial=Stationary(start) if resting else start)
     return dual_reporter(model, section.dual_reporter.shared) if section.dual_reporter else model
-
-
-def _built(kind: Any, settings: dict[str, Any]) -> Any:
-    """Refuse a setting that would be ignored."""
-    known = [field.name for field in fields(kind)]
-    for key in sorted(settings.keys() - {*known}):
-        raise InputError(f"{kind.__name__} takes no `{key}`: {unknown('key', key, known)}")
-    return kind(**settings)
 
 
 def _criterion(section: DesignSection) -> Criterion:
@@ -169,4 +250,4 @@ def _method(section: MethodSection) -> Method:
     settings = section.model_dump(exclude_none=True)
     if section.integrator:
         settings["integrator"] = named[section.integrator]()
-    return _built(named[settings.pop("name")], settings)
+    return built(named[settings.pop("name")], settings)

@@ -2,29 +2,13 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 
+from fsptorch.app.report import Passage
 from fsptorch.app.result import Result
 from fsptorch.app.signals import in_words
 from fsptorch.app.study import Study
 from fsptorch.design.choice import Choice, Prospect
 from fsptorch.protocol.experiment import Experiment
-
-
-@dataclass(frozen=True)
-class Passage:
-    """A heading, a table whose first row is its header, and notes."""
-
-    heading: str
-    table: list[list[str]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self.table, strict=True)]
-        rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in self.table]
-        text = "\n  ".join([self.heading, *rows, *self.notes])
-        # A study's text must not steer the terminal.
-        return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
 
 
 def summarise(result: Result) -> list[Passage]:
@@ -51,6 +35,11 @@ def outlook(
 def _recommendation(result: Result) -> Passage:
     answer, unit = result.answer, result.study.model.time_unit
     notes = [_protocol(experiment, unit) for experiment in dict.fromkeys(answer.experiments)]
+    if days := [
+        s["replicates"] for s in answer.settings if result.study.replicates and "replicates" in s
+    ]:
+        listed = " and ".join(map(str, days))
+        notes.append(f"Those are the cells of one replicate. Run {listed}, on separate days.")
     count = len(answer.indices)
     typical = f"a typical choice of {count}" if count > 1 else "the median design"
     if math.isfinite(answer.gain) and len(result.ranking.space) > 1:
@@ -118,6 +107,10 @@ def _ranges(study: Study, answer: Prospect, varied: Collection[str]) -> Passage:
         "×2 means from half to twice the value. Median, and 90th percentile, over the prior.",
         "This is cell sampling error, if the model is right. Both count the prior's information.",
     ]
+    if study.prior.learned:
+        notes.append("The prior is the posterior of a fit, so its data are counted there, once.")
+    if study.replicates:
+        notes.append(f"They allow for {', '.join(study.replicates.spread)} to vary between days.")
     if earlier := study.earlier:
         cells = sum(sum(experiment.cells) for experiment in earlier)
         notes.append(

@@ -73,7 +73,7 @@ class Prospect:
 
     @cached_property
     def unlearnable(self) -> list[str]:
-        """What these and the earlier experiments cannot tell, however many cells are measured."""
+        """What these and the earlier experiments cannot tell, or only to within tenfold."""
         return unlearnable(self.knowledge.earlier + self.information, self.knowledge.free)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fsptorch.design.choice import Knowledge
+from fsptorch.design.days import Repeats
 from fsptorch.design.objective import Objective
 from fsptorch.dynamics.crew import Crew, Listeners
 from fsptorch.dynamics.setup import Method, Setup
@@ -18,6 +19,7 @@ from fsptorch.engine.devices import Device, as_device
 from fsptorch.errors import InputError, LimitError, located, unknown
 from fsptorch.information.criteria import Criterion, D, as_criterion
 from fsptorch.information.fisher import as_free, check_positive, unit_free_information
+from fsptorch.information.replicates import Replicates, as_replicates
 from fsptorch.model.batch import Batch
 from fsptorch.model.network import Model, as_model
 from fsptorch.model.prior import Prior, as_prior
@@ -53,6 +55,7 @@ class Question:
     free: tuple[str, ...]
     log: bool
     earlier: tuple[list[Experiment], Tensor]
+    replicates: Replicates | None
     add_prior: bool
     samples: int | None
     seed: int
@@ -69,11 +72,13 @@ class Question:
         free: Sequence[str] | None = None,
         log: bool = True,
         earlier: Any = (),
-        add_prior: bool = False,
+        replicates: Replicates | None = None,
+        add_prior: bool | None = None,
         samples: int | None = None,
         seed: int = 0,
         method: Method | None = None,
         device: Device = None,
+        ranks: bool = False,
         **others: Any,
     ) -> "Question":
         """Check them."""
@@ -87,9 +92,14 @@ class Question:
         criterion.directions(names)
         with located("earlier"):
             done = _as_earlier(earlier, model, len(names))
+            _check_new(done[0], prior)
         for name in prior.names:
             if name not in model.parameters:
                 raise InputError(f"prior: {unknown('parameter', name, model.parameters)}")
+        if replicates is not None and not ranks:
+            raise InputError(
+                "only `rank` weighs replicates. Find the experiment, and then rank it."
+            )
         place = as_device(device, prior.tensors)
         return cls(
             model,
@@ -98,7 +108,8 @@ class Question:
             names,
             log,
             done,
-            add_prior,
+            as_replicates(replicates),
+            bool(prior.learned) if add_prior is None else add_prior,
             samples,
             seed,
             as_method(method),
@@ -119,7 +130,11 @@ class Question:
         return Setup(self.model, batch, self.free, self.method)
 
     def answer(
-        self, experiments: Sequence[Experiment], crew: Crew | None = None, progress: bool = False
+        self,
+        experiments: Sequence[Experiment],
+        crew: Crew | None = None,
+        progress: bool = False,
+        repeats: Repeats | None = None,
     ) -> Answer:
         """Solve for those experiments, and the earlier ones."""
         (done, matrix), batch = self.earlier, self.setup.batch
@@ -127,20 +142,28 @@ class Question:
         scale = units[..., None] * units[:, None]
         believed = self._prior_information(scale)
         information, failed = self._solve([*experiments, *done], crew or Crew(), progress)
-        known = information[:, len(experiments) :].sum(1) + matrix.to(scale) * (
-            1 if self.log else scale
-        )
+        own, known = information[:, : len(experiments)], information[:, len(experiments) :]
+        if self.replicates:
+            own, known = self._by_days(own, repeats), self.replicates.shared(known, self.free)
+        known = known.sum(1) + matrix.to(scale) * (1 if self.log else scale)
         kept = np.delete(np.arange(len(batch)), list(failed)) if failed else slice(None)
         knowledge = Knowledge(
             self.free, batch.columns(self.free)[kept], believed[kept], known[kept]
         )
         base = knowledge.earlier + knowledge.prior if self.add_prior else knowledge.earlier
-        own = information[kept, : len(experiments)]
         objective = Objective(
-            self.criterion, self.free, own, base, None if self.log else units[kept]
+            self.criterion, self.free, own[kept], base, None if self.log else units[kept]
         )
         used = {name: values.to(scale.device)[kept] for name, values in self.theta.items()}
         return Answer(objective, knowledge, used, failed)
+
+    def _by_days(self, own: Tensor, repeats: Repeats | None) -> Tensor:
+        """What the designs tell of the values that the replicates share."""
+        assert self.replicates
+        if repeats is None:
+            return self.replicates.shared(own, self.free)
+        scale, count = (own.new_tensor(a)[:, None, None] for a in (repeats.scale, repeats.count))
+        return count * self.replicates.shared(scale * own[:, repeats.source], self.free)
 
     def _solve(
         self, experiments: Sequence[Experiment], crew: Crew, progress: bool
@@ -179,6 +202,15 @@ class Question:
             if self.log:
                 raise
             return self.prior.information(self.free, log=False).to(scale) * scale
+
+
+def _check_new(earlier: Sequence[Experiment], prior: Prior) -> None:
+    for experiment in earlier:
+        if any(experiment.outline in learned.experiments for learned in prior.learned):
+            raise InputError(
+                "the prior comes from a fit to an experiment with these times and observables, so "
+                "it would count twice. Leave it out of `earlier`, or if it is new, fit its data."
+            )
 
 
 def _as_earlier(earlier: Any, model: Model, size: int) -> tuple[list[Experiment], Tensor]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fsptorch.design.days import Repeats
 from fsptorch.design.question import Question
 from fsptorch.design.ranking import Ranking
 from fsptorch.design.space import as_space
@@ -12,6 +13,7 @@ from fsptorch.dynamics.crew import Ranks
 from fsptorch.dynamics.setup import Method
 from fsptorch.engine.devices import Device
 from fsptorch.information.criteria import Criterion
+from fsptorch.information.replicates import Replicates
 from fsptorch.model.network import Model
 from fsptorch.model.prior import Prior
 from fsptorch.protocol.experiment import as_experiments
@@ -28,7 +30,8 @@ def rank(
     free: Sequence[str] | None = None,
     log: bool = True,
     earlier: Any = (),
-    add_prior: bool = False,
+    replicates: Replicates | None = None,
+    add_prior: bool | None = None,
     samples: int | None = None,
     seed: int = 0,
     method: Method | None = None,
@@ -46,7 +49,9 @@ def rank(
         free: The parameters to be estimated, by default all.
         log: Whether the criterion is of the information on ln θ, or on θ.
         earlier: What has been done: experiments, or Fisher matrices on the same scale.
-        add_prior: Whether the criterion counts the prior's own information too.
+        replicates: What varies between days. Each experiment, earlier ones too, has its own.
+        add_prior: Whether the criterion counts the prior's own information too. By default it
+            does if the prior comes from a fit.
         samples: How many to draw from the prior; see `Prior.sample`.
         seed: Of those samples.
         method: As for `fisher`.
@@ -64,11 +69,15 @@ def rank(
         free=free,
         log=log,
         earlier=earlier,
+        replicates=replicates,
         add_prior=add_prior,
         samples=samples,
         seed=seed,
         method=method,
         device=device,
+        ranks=True,
     )
-    answer = question.answer(experiments, None if group is None else Ranks(group), progress)
+    repeats, crew = Repeats.of(space, question.replicates), None if group is None else Ranks(group)
+    answer = question.answer(experiments, crew, progress, repeats)
+    space = repeats.space if repeats else space
     return Ranking(space, answer.objective, answer.knowledge, answer.theta, answer.failed)

@@ -37,12 +37,20 @@ class Conditions:
     given: Tensor
     slopes: Tensor | None = None
 
+    @property
+    def names(self) -> list[str]:
+        """Of all that is known."""
+        return [*self.batch.names, *self.model.inputs, *self.model.odes, "t"]
+
+    @cached_property
+    def values(self) -> Tensor:
+        """(matrix, name)."""
+        return torch.cat([self.batch.values[self.sample], self.given], 1)
+
     @cached_property
     def scope(self) -> Scope:
         """Each value by name, as (matrix, 1)."""
-        names = [*self.batch.names, *self.model.inputs, *self.model.odes, "t"]
-        values = torch.cat([self.batch.values[self.sample], self.given], 1)
-        return dict(zip(names, values.T[..., None], strict=True))
+        return dict(zip(self.names, self.values.T[..., None].unbind(), strict=True))
 
     @cached_property
     def _units(self) -> Sequence[Tensor]:

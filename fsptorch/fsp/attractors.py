@@ -37,7 +37,10 @@ def attractors(moves: Moves, conditions: Conditions, first: Counts, probability:
     random = np.random.default_rng(0)
     chosen = first[random.choice(len(first), _STARTS, p=probability / probability.sum())]
     flow = _Flow(moves.steps, rates)
-    starts = flow.scattered(np.tile(chosen * 1.0, (count, 1)), random)
+    starts = np.tile(chosen * 1.0, (count, 1))
+    if moves.model.linear and flow.plain(starts):
+        return np.zeros((count, 0, size))
+    starts = flow.scattered(starts, random)
     if flow.plain(starts):
         return np.zeros((count, 0, size))
     return flow.follow(starts).reshape(count, _STARTS, size)

@@ -13,7 +13,7 @@ from fsptorch.dynamics.jumps import Jumps
 from fsptorch.engine.march import Attempt, March, Stalled
 from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 from fsptorch.fsp import limits
-from fsptorch.fsp.growth import predict
+from fsptorch.fsp.growth import completed, predict
 from fsptorch.fsp.lattice import Counts, distinct, locate
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.rates import Fault, build_operator, move_rates, timed_rates
@@ -189,8 +189,24 @@ class Block:
         horizon, most = march.end.max(), max(_FIRST_GROWTH, len(self.states) // 2)
         p = self._occupancy(march.live) / self._allowance(horizon)
         guides = np.unique(self.matrix[march.live[[0, -1]]])
-        guesses = [self._predict(p / _FIRST_MARGIN, 0, guide, horizon, most) for guide in guides]
-        self._move_to(distinct(np.concatenate([self.states[p > _KEEP_MARGIN], *guesses]))[0])
+        guesses = [
+            self._predict(p / _FIRST_MARGIN, 0, guide, horizon, most, ahead)
+            for guide in guides
+            for ahead in self._extremes(guide, horizon)
+        ]
+        inner = distinct(np.concatenate([self.states[p > _KEEP_MARGIN], *guesses]))[0]
+        self._move_to(completed(inner, self.problem.moves.steps) if self.drive else inner)
+
+    def _extremes(self, guide: int, horizon: float) -> list[float]:
+        """The times ahead at which the rates that vary are least and greatest."""
+        if not self.drive or self.drive.spans[guide, 1] <= self.drive.spans[guide, 0]:
+            return [horizon / 2]
+        ahead, model = self.march.end[guide] * (np.arange(32) + 0.5) / 32, self.problem.model
+        with torch.no_grad():
+            conditions = self.drive.at(np.full(32, guide), self.drive.spans[guide, 0] + ahead)
+        counts = np.ones((32, len(model.species)))
+        total = move_rates(self.problem.moves, conditions, np.arange(32), counts).sum(1)
+        return list({ahead[total.argmin()], ahead[total.argmax()]})
 
     def _widen(self, attempt: Attempt, leak: Floats, pressure: Floats, kept: Counts) -> None:
         """Add states beyond the leaking part of the halo, as the worst member's rates suggest."""
@@ -200,16 +216,18 @@ class Block:
         weight *= max(leak.shape[1], 10) / _GUESS_MARGIN
         guide, horizon = self.matrix[attempt.members[worst]], attempt.length[worst]
         most = max(inner if pressure[worst] > 1 else inner // 4, _FIRST_GROWTH // 8)
-        added = self._predict(weight.clip(max=1e30) ** self._boldness, inner, guide, horizon, most)
+        added = self._predict(
+            weight.clip(max=1e30) ** self._boldness, inner, guide, horizon, most, horizon / 2
+        )
         if pressure[worst] > 1 and len(added) < 0.15 * inner:  # The guesses are too timid.
             self._boldness = min(1.5 * self._boldness, 8)
         self._move_to(np.concatenate([kept, added]), samples[pressure > _NEARLY])
 
     def _predict(
-        self, weight: Floats, closed: int, guide: int, horizon: float, most: int
+        self, weight: Floats, closed: int, guide: int, horizon: float, most: int, ahead: float
     ) -> Counts:
         moves = self.problem.moves
-        rates = partial(move_rates, moves, self._conditions(horizon / 2), guide)
+        rates = partial(move_rates, moves, self._conditions(ahead), guide)
         centre = self.states[int(self.march.z[self.march.live, :, 0].sum(0).argmax())]
         return predict(
             self.states, weight, closed, centre, moves.steps, rates, max(horizon, 1e-150), most

@@ -68,6 +68,17 @@ def predict(
         count, depth = max(count, len(states) - closed), 2 * depth
 
 
+def completed(states: Counts, changes: Counts) -> Counts:
+    """The states, each in all the forms of its promoters, unless that would double them.
+
+    A form that is left at once holds little probability, but much can pass through it.
+    """
+    scarce = states.max(0) <= 2
+    switches = changes[(changes[:, ~scarce] == 0).all(1) & (changes.sum(1) == 0)]
+    found = explore(states, np.arange(len(states)), switches, 8, len(states))[0]
+    return found if len(found) < 2 * len(states) else states
+
+
 @numba.njit(cache=True, nogil=True)
 def _spread(
     target: Counts,

@@ -161,7 +161,7 @@ def move_rates(
     """
     model = moves.model
     counts = conditions.given.new_tensor(np.ascontiguousarray(states.T))
-    scope = {name: values[matrix, 0] for name, values in conditions.scope.items()}
+    scope = dict(zip(conditions.names, conditions.values[matrix].unbind(-1), strict=True))
     scope |= dict(zip(model.species, counts, strict=True))
     propensities = model.evaluate([reaction.propensity for reaction in model.reactions], scope)
     rates = np.zeros((len(states), len(moves)))

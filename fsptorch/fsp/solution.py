@@ -1,8 +1,9 @@
 """The solved distributions of one experiment."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from fsptorch.fsp.walk import Effort
 from fsptorch.model.start import StateTable
 from fsptorch.model.values import as_texts
 from fsptorch.protocol.experiment import readout
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _LARGEST_ARRAY = 10**9
 
@@ -83,6 +87,21 @@ class Solution:
         """(*batch, time). Likewise."""
         apart = self.variance(one) + self.variance(other)
         return (self.variance(f"{one} + {other}") - apart) / 2
+
+    def to_frame(self, species: Sequence[str] | None = None) -> "pd.DataFrame":
+        """The marginals: a row for each batch member, time, species and count."""
+        import pandas as pd  # Slow to import, and only tables need it.
+
+        frames = []
+        for name in self.species if species is None else as_texts(species, "species"):
+            p = self.marginal(name).numpy(force=True)
+            p = p.reshape(-1, self.times.numel(), p.shape[-1])
+            member, time, count = p.nonzero()
+            batch = {"member": member} if self.lost_mass.ndim > self.times.ndim else {}
+            times = self.times.reshape(-1).numpy(force=True)[time]
+            own = {"time": times, "species": name, "count": count, "probability": p[p != 0]}
+            frames.append(pd.DataFrame(batch | own))
+        return pd.concat(frames, ignore_index=True)
 
     def without_time(self) -> "Solution":
         """At the first time, taken as an endless wait."""

@@ -91,7 +91,7 @@ class Projected:
         observed = [name for view in self.tallies for name in view]
         wanted, cells = readout(observed, setup.model.species).sum(0) > 0, self.cells[part].max()
         share = float(_allowed(setup, cells) / cells / setup.method.tolerance)
-        leak = share / 30  # As if one cell in each sample were 30 times too rare.
+        leak = share / 10  # As if one cell in each sample were ten times too rare.
         tape = StateTape(
             projected(setup, (leak, leak / _STEPS, _RELATIVE * share), wanted, level), experiments
         )

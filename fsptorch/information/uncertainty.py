@@ -10,6 +10,8 @@ from fsptorch.engine.operator import Floats
 from fsptorch.information.criteria import NULL
 
 _INVOLVED = 1e-6  # The share of a parameter in the null space above which it cannot be learned.
+_WEAK = 0.7  # The information in ln θ at which the 95% range is tenfold each way.
+_MUCH_INVOLVED = 0.02
 
 
 def covariance(information: Tensor) -> Tensor:
@@ -20,19 +22,45 @@ def covariance(information: Tensor) -> Tensor:
 
 
 def unlearnable(information: Tensor, free: Sequence[str]) -> list[str]:
-    """A sentence on each group of parameters that leaves F, (sample, free, free), singular."""
-    found: dict[tuple[int, ...], list[Floats]] = {}
-    for null in _split(information)[1].cpu().numpy():
-        linked = np.linalg.matrix_power(np.abs(null) > _INVOLVED, len(free))
-        for group in {tuple(np.flatnonzero(row).tolist()) for row in linked} - {()}:
-            found.setdefault(group, []).append(null[np.ix_(group, group)])
+    """A sentence on each group of parameters that F, (sample, free, free), says little of."""
+    values, vectors = np.linalg.eigh(information.cpu().numpy())
+    found: dict[tuple[tuple[int, ...], bool], list[Floats]] = {}
+    for own, axes in zip(values, vectors, strict=True):
+        absent = own <= NULL * abs(own[-1])
+        groups = _groups(axes[:, absent], _INVOLVED)
+        weak = _groups(axes[:, absent | (own < _WEAK)], _MUCH_INVOLVED)
+        weak = {
+            g: null for g, null in weak.items() if not any({*g} <= {*other} for other in groups)
+        }
+        for strictly, each in (True, groups), (False, weak):
+            for group, null in each.items():
+                found.setdefault((group, strictly), []).append(null)
     sentences = []
-    for group, nulls in sorted(found.items(), key=lambda item: (-len(item[1]), item[0])):
-        sentence = _describe([free[i] for i in group], nulls)
+    for (group, strictly), nulls in sorted(
+        found.items(), key=lambda item: (-len(item[1]), item[0])
+    ):
+        sentence = _describe([free[i] for i in group], nulls, strictly)
         if len(nulls) < len(information):
             sentence += f" (in {len(nulls)} of {len(information)} prior samples)"
-        sentences.append(sentence + ".")
+        if strictly or 4 * len(nulls) >= len(information):
+            sentences.append(sentence + ".")
     return sentences
+
+
+def _groups(axes: Floats, least: float) -> dict[tuple[int, ...], Floats]:
+    """The parameters that those directions tie together, each group with its projector."""
+    null = axes @ axes.T
+    tied = (np.abs(null) > least) & np.outer(*[null.diagonal() > least] * 2)
+    alone = null.diagonal() > 1 - 1e-4
+    tied = tied & ~(alone | alone[:, None]) | np.diag(alone)
+    groups = {
+        tuple(np.flatnonzero(row).tolist()) for row in np.linalg.matrix_power(tied, len(null))
+    }
+    found = {}
+    for group in groups - {()}:
+        shares, own = np.linalg.eigh(null[np.ix_(group, group)])
+        found[group] = own[:, shares > 0.5] @ own[:, shares > 0.5].T
+    return {group: projector for group, projector in found.items() if projector.any()}
 
 
 def _split(information: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,26 +71,29 @@ def _split(information: Tensor) -> tuple[Tensor, Tensor]:
     return inverse, (vectors * ~real) @ vectors.mT
 
 
-def _describe(names: list[str], nulls: list[Floats]) -> str:
+def _describe(names: list[str], nulls: list[Floats], strictly: bool) -> str:
     listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-    rows = _echelon(np.eye(len(names)) - nulls[0])
+    rows = _echelon(np.eye(len(names)) - nulls[0], 1e-4 if strictly else _MUCH_INVOLVED)
+    if not rows and not strictly:
+        return f"{listed} cannot be learned to within tenfold from these cells"
     if not rows:
         return f"{listed} cannot be learned: small changes in it do not affect what is measured"
-    products = ", ".join(_product(names, row) for row in rows)
-    if np.ptp(nulls, axis=0).max() > 0.01:
+    products = ", ".join(_product(names, row if strictly else row.round(1)) for row in rows)
+    head = f"{listed} cannot be told apart{'' if strictly else ' with these cells'}"
+    if np.ptp(nulls, axis=0).max() > (0.01 if strictly else 0.1):
         return (
-            f"{listed} cannot be told apart: only {len(rows)} combination(s) of them can be "
-            f"learned, with powers that depend on their values, such as {products}"
+            f"{head}: only {len(rows)} combination(s) of them can be learned, with powers that "
+            f"depend on their values, such as {products}"
         )
-    return f"{listed} cannot be told apart: only {products} can be learned"
+    return f"{head}: only {products} can be learned"
 
 
-def _echelon(matrix: Floats) -> list[Floats]:
+def _echelon(matrix: Floats, least: float) -> list[Floats]:
     """The reduced row echelon form, whose rows involve as few parameters as can be."""
     matrix, rank = matrix.copy(), 0
     for column in range(len(matrix)):
         pivot = rank + np.abs(matrix[rank:, column]).argmax()
-        if abs(matrix[pivot, column]) > _INVOLVED:
+        if abs(matrix[pivot, column]) > least:
             row = matrix[pivot] / matrix[pivot, column]
             matrix[pivot] = matrix[rank]
             matrix -= np.outer(matrix[:, column], row)

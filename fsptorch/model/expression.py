@@ -1,6 +1,7 @@
 """Arithmetic read from text. It is parsed against an allow-list and never run as Python."""
 
 import ast
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -99,6 +100,16 @@ class Expression:
         for name in self.names:
             if name not in known:
                 raise InputError(unknown("name", name, known))
+
+
+def degree(function: Callable[..., Any], *arguments: Any) -> float:
+    """As an `apply`, it gives a polynomial's degree from those of the variables, or infinity."""
+    degrees = [0 if isinstance(each, Tensor) else each for each in arguments]
+    if function in (operator.add, operator.sub, operator.neg, operator.pos):
+        return max(degrees)
+    if function is operator.mul or (function is operator.truediv and not degrees[1]):
+        return sum(degrees)
+    return math.inf if any(degrees) else 0
 
 
 def renamed(text: str, names: Mapping[str, str]) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from fsptorch.errors import InputError, located, unknown
-from fsptorch.model.expression import Apply, Expression
+from fsptorch.model.expression import Apply, Expression, degree
 from fsptorch.model.extrinsic import CIR, Static
 from fsptorch.model.functions import Function
 from fsptorch.model.reaction import Reaction
@@ -106,6 +106,14 @@ class Model:
     def variables(self) -> tuple[str, ...]:
         """What differs between cells: the species, then the extrinsic rates."""
         return *self.species, *self.extrinsic
+
+    @property
+    def linear(self) -> bool:
+        """Whether every propensity is written as linear in the counts."""
+        names = [*self.parameters, *self.inputs, *self.odes, *self.extrinsic, "t"]
+        degrees: dict[str, Any] = dict.fromkeys(names, 0) | dict.fromkeys(self.species, 1)
+        found = self.evaluate([r.propensity for r in self.reactions], degrees, apply=degree)
+        return all(degree(operator.pos, each) <= 1 for each in found)
 
     @property
     def timed(self) -> list[bool]:

@@ -10,6 +10,7 @@ from torch import distributions as dist
 
 from fsptorch.engine.devices import as_device
 from fsptorch.errors import InputError, located
+from fsptorch.model.learned import Learned
 from fsptorch.model.values import as_mapping, as_numbers, as_tensor, as_texts, as_whole
 
 Z95 = 1.959963984540054  # A 95% range is this many standard deviations each way.
@@ -56,6 +57,8 @@ class Prior:
 
     Attributes:
         names: The parameters that vary.
+        parts: Each belief with its names.
+        learned: Those of the beliefs that come from fits.
         rows: The length of the table, or 0 without one.
         tensors: Those that it was given, which decide the default device.
     """
@@ -64,13 +67,17 @@ class Prior:
         if not isinstance(beliefs, Mapping):
             raise InputError(f"prior must be a dictionary by parameter, not {beliefs!r:.80}.")
         self._parts: list[dist.Distribution | Tensor] = []
+        self.parts: list[tuple[tuple[str, ...], dist.Distribution | Tensor | Learned]] = []
+        self.learned = [belief for belief in beliefs.values() if isinstance(belief, Learned)]
         self.names: tuple[str, ...] = ()
         self.tensors = [tensor for belief in beliefs.values() for tensor in _tensors(belief)]
         for key, belief in beliefs.items():
             names = as_texts(key, "prior")
             as_mapping(dict.fromkeys(names), "prior")
             with located(f"prior of {', '.join(names)}"):
-                self._parts.append(_checked(belief, len(names)))
+                fitted = isinstance(belief, Learned)
+                self._parts.append(_checked(belief.draws if fitted else belief, len(names)))
+            self.parts.append((names, belief if fitted else self._parts[-1]))
             self.names += names
         for name in {name for name in self.names if self.names.count(name) > 1}:
             raise InputError(f'prior names "{name}" twice.')
@@ -79,20 +86,32 @@ class Prior:
             raise InputError(f"prior: the columns of samples differ in length: {lengths}.")
         self.rows = lengths[0] if lengths else 0
 
+    @property
+    def device(self) -> torch.device:
+        """That of the tensors that it was given."""
+        return as_device(None, self.tensors) if self.tensors else torch.device("cpu")
+
+    def __or__(self, other: "Prior | Mapping[Any, Any]") -> "Prior":
+        """Both sets of beliefs, which must be about different parameters."""
+        more = as_prior(other)
+        for name in set(self.names) & set(more.names):
+            raise InputError(f'prior names "{name}" twice.')
+        return Prior(dict([*self.parts, *more.parts]))
+
     def sample(self, samples: int | None = None, seed: int = 0) -> dict[str, Tensor]:
         """Values by name, each (sample,), ready to pass as `theta`.
 
         Distributions are sampled on a scrambled Sobol sequence, best with a power of 2; by
-        default 64. A table gives all its rows by default, or else a random choice of them.
+        default 64. A table gives all its rows by default, or else a random choice of them. A fit
+        gives 64 of its draws.
         """
         default = self.rows or (DEFAULT_SAMPLES if self.names else 1)
+        default = min(default, DEFAULT_SAMPLES) if self.learned else default
         count = as_whole(default if samples is None else samples, "samples", 1, MAX_SAMPLES)
         if count > self.rows > 0:
             raise InputError(f"samples is {count}, but the prior's table has {self.rows} rows.")
         seed = as_whole(seed, "seed", 0, 2**32 - 1)
-        values = self._draw(count, seed).to(
-            as_device(None, self.tensors) if self.tensors else "cpu"
-        )
+        values = self._draw(count, seed).to(self.device)
         return dict(zip(self.names, values.T, strict=True))
 
     def information(self, free: Sequence[str], log: bool = True) -> Tensor:
@@ -116,6 +135,14 @@ class Prior:
         precision = torch.linalg.inv((1 - shrink) * correlation + shrink * identity)
         place = np.array([free.index(name) for name in known])
         result[place[:, None], place] = precision / torch.outer(values.std(1), values.std(1))
+        for names, part in self.parts:
+            if isinstance(part, Learned):  # Its draws may be too few, or drawn in.
+                own = np.array([i for i, name in enumerate(names) if name in free], np.int64)
+                place = np.array([free.index(names[i]) for i in own], np.int64)
+                units = part.centre[own].exp() ** (not log)
+                result[place], result[:, place] = 0, 0
+                spread = part.covariance[own[:, None], own] * torch.outer(units, units)
+                result[place[:, None], place] = torch.linalg.inv(spread)
         return result
 
     def _draw(self, count: int, seed: int) -> Tensor:

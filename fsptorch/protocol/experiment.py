@@ -76,6 +76,11 @@ class Experiment:
         """When the cells are in the model's initial state."""
         return min([0.0, *(time for steps in self.inputs.values() for time in steps.times[:1])])
 
+    @property
+    def outline(self) -> tuple[tuple[float, ...], tuple[str, ...]]:
+        """Its times and observables, by which it is known again."""
+        return tuple(sorted(set(self.times))), tuple(sorted(self.observe))
+
     def cells_at(self, index: int, like: Tensor) -> Tensor:
         """The cells at the time of that index, differentiable."""
         return self.variables[1].tensor(like).expand(len(self.times))[index]

@@ -201,7 +201,9 @@ def _long(protocols: _Protocols, time: str | float, columns: list[int]) -> Cells
         times_of(table, time) if isinstance(time, str) else (np.full(len(values), time), "")
     )
     table.refuse(
-        np.isnan(values).sum(1) == len(columns), columns[0], "the value is missing. Fill it in, or delete the row"
+        np.isnan(values).sum(1) == len(columns),
+        columns[0],
+        "the value is missing. Fill it in, or delete the row",
     )
     for rows in protocols.groups(times):
         missing = np.isnan(values[rows])

@@ -1,4 +1,4 @@
-"""The STL1 likelihood as a skilled SciPy user would write it. It shares no code with the package."""
+"""The STL1 likelihood as a skilled SciPy user would write it. It shares no code with ours."""
 
 from dataclasses import dataclass
 from itertools import product

@@ -62,6 +62,7 @@ def advance(
             return
         own = series[piece_begin[m] : piece_begin[m + 1]]
         rates, couplings, columns = _tables(source, slot, matrices[0][matrices[1][m]], slots, own)
+        entries = _entries(source, slot, origin, rates[0], slots, len(band))
         for c in range(columns, z.shape[2]):
             columns = c + 1 if z[m, :, c].any() else columns
         slopes, new = _aligned((columns + 2) // 4 * 4 * rows), np.zeros_like(z[m])
@@ -85,7 +86,7 @@ def advance(
                     since = clock - edges[piece, 0] + step * min(part / _PARTS[n], 1.0)
                     times[n] = min(2 * since / (edges[piece, 1] - edges[piece, 0]) - 1, 1.0)
                 _evaluate(series[piece], slots, times, rates, columns)
-                _eliminate(pattern, origin, rates[0], h, band, vectors)
+                _eliminate(first, last, origin, entries, rates[0], h, band, vectors)
                 _back(last, origin, band, vectors[rows:], vectors, _ONE)
                 if columns > 1:
                     _couple(couplings, rates, h, vectors, slopes, rows)
@@ -135,6 +136,24 @@ def _tables(source: Any, slot: Any, table: Floats, slots: Ints, series: Floats) 
     return rates, couplings, columns
 
 
+@_compiled
+def _entries(source: Any, slot: Any, origin: Ints, rates: Floats, slots: Ints, size: int) -> Any:
+    """The band of the constant rates; and the place and slot of each that varies, row by row."""
+    fixed, varies = np.zeros(size), np.zeros(len(rates), np.bool_)
+    begin, timed = np.zeros(len(source) + 1, np.int64), np.empty((source.size, 2), np.int64)
+    varies[slots] = True
+    for i in range(len(source)):
+        begin[i + 1] = begin[i]
+        for e in range(1, source.shape[1]):
+            at, s = origin[i] + source[i, e], slot[i, e]
+            if varies[s]:
+                timed[begin[i + 1], 0], timed[begin[i + 1], 1] = at, s
+                begin[i + 1] += 1
+            else:
+                fixed[at] += rates[s, 0]
+    return fixed, begin, timed
+
+
 @numba.njit(inline="always")
 def _place(column: int, row: int, rows: int) -> int:
     """Of a sensitivity's vector, among (block, row, 4)."""
@@ -164,21 +183,27 @@ def _evaluate(series: Floats, slots: Ints, times: Floats, rates: Floats, columns
 
 @_compiled
 def _eliminate(
-    pattern: Any, origin: Ints, rates: Floats, lengths: Floats, band: Floats, vectors: Floats
+    first: Ints,
+    last: Ints,
+    origin: Ints,
+    entries: Any,
+    rates: Floats,
+    lengths: Floats,
+    band: Floats,
+    vectors: Floats,
 ) -> None:
     """Factorise, and take p forward. The vectors are p, the inverse pivots, and the slacks."""
-    source, slot, first, last = pattern
-    rows, filled, h, one = len(source), 0, load(lengths, 0, _ONE), splat(1.0, _ONE)
+    fixed, begin, timed = entries
+    rows, filled, h, one = len(first), 0, load(lengths, 0, _ONE), splat(1.0, _ONE)
     for k in range(rows):
         end = last[np.uint64(k)] + 1
         for row in range(filled, end):
             i = np.uint64(row)
             for j in range(origin[i] + first[i], origin[i] + last[i] + 1):
-                store(band, j, splat(0.0, _ONE))
+                store(band, j, multiply(h, splat(fixed[np.uint64(j)], _ONE)))
             store(vectors, 2 * rows + row, one)
-            for e in range(1, source.shape[1]):
-                at = origin[i] + source[i, np.uint64(e)]
-                rate = load(rates, slot[i, np.uint64(e)], _ONE)
+            for e in range(begin[i], begin[np.uint64(row + 1)]):
+                at, rate = timed[np.uint64(e), 0], load(rates, timed[np.uint64(e), 1], _ONE)
                 store(band, at, fma(h, rate, load(band, at, _ONE)))
         filled, top = end, origin[np.uint64(k)]
         pivot = slack = load(vectors, 2 * rows + k, _ONE)

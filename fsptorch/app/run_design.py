@@ -4,12 +4,13 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from fsptorch.app import bench, output, plots
+from fsptorch.app import FIT_FOLDER, bench, output, plots
 from fsptorch.app.launch import launch
-from fsptorch.app.report import Pictures, render
+from fsptorch.app.report import Pictures
 from fsptorch.app.result import Result
 from fsptorch.app.study import Study
 from fsptorch.app.summary import summarise
+from fsptorch.design.choice import Prospect
 from fsptorch.design.space import Space
 from fsptorch.errors import InputError, located
 from fsptorch.planning.lab import Lab
@@ -21,51 +22,52 @@ _LANDSCAPE = (
     "For single experiments, with the other variables at their best. Higher is better. The star "
     "marks the best design, and the band the Monte Carlo error.",
 )
+_ELLIPSES = (
+    "Uncertainty before and after",
+    "The 95% region of each pair of parameters, as fold changes from the true values, with one "
+    "outline for each of up to 16 prior samples. This is cell sampling error, if the model is "
+    "right. Of more than eight parameters, the least well known are shown.",
+)
 
 
-def run_design(path: Path, out: Path, samples: int | None, seed: int | None, device: str) -> None:
+def run_design(
+    path: Path, out: Path, fit: Path | None, samples: int | None, seed: int | None, device: str
+) -> None:
     """Read the study, answer it, print the answer and save it."""
     with launch(device) as place:
         with located(str(path)):
             study = Study.read(path, seed, samples)
+            designs = study.designs
+            if fit or study.file.data:
+                study = study.after(fit or FIT_FOLDER)
         if place.leads:
-            output.check(out)
+            output.check(out, "design")
             print(f"Solving on {place}.", file=sys.stderr)
         resumed = (out / _CHECKPOINT).exists()
         options = {"device": place.device, "group": place.group, "progress": True}
-        if isinstance(study.designs, Lab):
+        if isinstance(designs, Lab):
             options["checkpoint"] = out / _CHECKPOINT
             if place.leads and resumed:
                 print(f"Found {out / _CHECKPOINT}, to resume from.", file=sys.stderr)
         try:
             with located(str(path)):
-                found = (study.rank if isinstance(study.designs, Space) else study.search)(
-                    **options
-                )
+                found = (study.rank if isinstance(designs, Space) else study.search)(**options)
         except InputError:
             if not resumed:  # The study has to change, and then the checkpoint would be in the way.
-                _discard(out)
+                output.discard(out, f"{_CHECKPOINT}*")
             raise
         if not place.leads:
             return
     if isinstance(found, Schedule):
-        passages = bench.summarise(study, found)
-        page = partial(render, study, passages, bench.pictures(study, found), found)
-        files = {"result.json": bench.to_json(study, found), "schedule.csv": found.to_csv()}
+        content, passages = bench.content(found), bench.summarise(study, found)
+        pictures, files = bench.pictures(study, found), {"schedule.csv": found.to_csv()}
+        best: Prospect = found
     else:
         result = Result.of(study, found)
+        content, passages, best, files = result.content(), summarise(result), result.answer, {}
         pictures = [Pictures(*_LANDSCAPE, partial(plots.landscape, found))] * bool(result.top)
-        passages, files = summarise(result), {"result.json": result.to_json()}
-        page = partial(render, study, passages, pictures, result.answer)
-    try:
-        output.save(out, files | {"report.html": page()})
-    finally:  # The answer is worth having even if it cannot be saved.
-        print(*passages, sep="\n\n")
+    pictures.append(Pictures(*_ELLIPSES, partial(plots.ellipses, best)))
+    answer = output.Answer("design", place.device, content, passages, pictures, files)
+    output.publish(study, answer, out)
     if isinstance(found, Schedule) and not found.interrupted:
-        _discard(out)
-    print(f"\nWrote {', '.join(str(out / name) for name in files)} and {out / 'report.html'}")
-
-
-def _discard(out: Path) -> None:
-    for checkpoint in out.glob(f"{_CHECKPOINT}*"):
-        checkpoint.unlink(missing_ok=True)
+        output.discard(out, f"{_CHECKPOINT}*")

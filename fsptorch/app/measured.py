@@ -1,0 +1,68 @@
+"""A study's tables of cells, and the posterior that an earlier fit has saved."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fsptorch.app.designs import Template
+from fsptorch.app.schema import DataSection, ExperimentSection
+from fsptorch.app.views import read_view
+from fsptorch.errors import InputError, located
+from fsptorch.model.learned import Learned
+from fsptorch.model.prior import Prior
+from fsptorch.protocol.cells import Cells
+from fsptorch.protocol.reading import read_cells
+from fsptorch.protocol.tables import read_text
+
+
+def read_data(sections: Sequence[DataSection], folder: Path) -> list[Cells]:
+    """Each [[data]]."""
+    found = []
+    for section in sections:
+        arguments = section.model_dump(exclude_none=True)
+        with located("data"):
+            columns = {
+                name: given for name, given in section.inputs.items() if isinstance(given, str)
+            }
+            signals = {name: given for name, given in section.inputs.items() if name not in columns}
+            arguments["inputs"] = columns | dict(_experiment(signals, [], folder).inputs)
+            arguments["detectors"] = read_view(section.detectors, folder).by_name()
+            for name, own in (section.experiments or {}).items():
+                with located(f'experiments, "{name}"'):
+                    arguments["experiments"][name] = _experiment(own.inputs, own.observe, folder)
+            found.append(read_cells(folder / arguments.pop("file"), **arguments))
+    return found
+
+
+def _experiment(inputs: dict[str, Any], observe: Any, folder: Path) -> Any:
+    return Template(ExperimentSection(times=0, inputs=inputs, observe=observe), [], folder)()
+
+
+def written_prior(prior: Prior) -> dict[str, Any]:
+    """That of a fit, for its result.json."""
+    (learned,) = prior.learned
+    return {
+        "names": prior.names,
+        **{key: getattr(learned, key).tolist() for key in ("centre", "covariance", "draws")},
+        **{key: sorted(getattr(learned, key)) for key in ("cells", "experiments")},
+    }
+
+
+def read_fit(folder: Path) -> tuple[Prior, dict[str, Any]]:
+    """The posterior that `fsptorch fit` left in a folder, and the whole of its result.json."""
+    with located(str(folder / "result.json")):
+        try:
+            result = json.loads(read_text(folder / "result.json"))
+            saved = result["prior"]
+            draws, centre, covariance = (
+                torch.tensor(saved[key], dtype=torch.float64, device="cpu")
+                for key in ("draws", "centre", "covariance")
+            )
+            done = frozenset((tuple(times), tuple(names)) for times, names in saved["experiments"])
+            learned = Learned(draws, centre, covariance, frozenset(saved["cells"]), done)
+            return Prior({tuple(saved["names"]): learned}), result
+        except (ValueError, KeyError, TypeError):
+            raise InputError("this is not a result of `fsptorch fit`.") from None

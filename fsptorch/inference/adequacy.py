@@ -1,0 +1,216 @@
+"""Whether the fitted model could have given the data.
+
+Each sample is held to several tests. A test's distance is divided by the one that sampling alone
+would pass in one data set of 20, over all the tests, so a misfit above 1 is evidence against it.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations_with_replacement
+from statistics import NormalDist
+
+import numpy as np
+import torch
+
+from fsptorch.dynamics.crew import Listeners
+from fsptorch.dynamics.setup import Setup
+from fsptorch.engine.operator import Floats, Ints
+from fsptorch.fsp.solve import solve_projected
+from fsptorch.inference.estimate import Fit
+from fsptorch.inference.evidence import place_of
+from fsptorch.inference.profiles import as_fit
+from fsptorch.inference.projected import Projected
+from fsptorch.information.statistics import places_of
+from fsptorch.moments.monomials import up_to
+from fsptorch.moments.sweep import Solver
+from fsptorch.protocol.cells import Sample, joined, protocol
+from fsptorch.protocol.detection import Detection
+from fsptorch.protocol.experiment import readout
+from fsptorch.protocol.view import View
+
+_CHANCE = 0.05
+_RAREST = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """One sample beside the model.
+
+    Attributes:
+        sample: Its cells.
+        curves: For each observable, outcomes and their fitted probabilities or densities.
+        misfit: Of its worst test.
+        worst: That test, in words.
+    """
+
+    sample: Sample
+    curves: list[tuple[Floats, Floats]]
+    misfit: float
+    worst: str
+
+
+@dataclass(frozen=True, eq=False)
+class Adequacy:
+    """What `check_fit` gives.
+
+    Attributes:
+        matches: One for each sample.
+        rarest: The least likely cells, each in words with its ln p. For the moment methods that is
+            under a normal law.
+    """
+
+    matches: list[Match]
+    rarest: list[tuple[str, float]]
+
+    @property
+    def misfits(self) -> list[Match]:
+        """The samples that sampling alone does not explain, worst first."""
+        return sorted((m for m in self.matches if m.misfit > 1), key=lambda m: -m.misfit)
+
+    @property
+    def verdict(self) -> str:
+        """In a sentence."""
+        if not self.misfits:
+            return "The model fits: no sample is further from it than sampling alone explains."
+        return (
+            f"The model does not fit: {len(self.misfits)} of {len(self.matches)} samples are "
+            f"further from it than sampling explains, by up to {self.misfits[0].misfit:.1f} times."
+        )
+
+    def __repr__(self) -> str:
+        rows = [f"{m.sample}: {m.misfit:.1f}, {m.worst}" for m in self.misfits[:_RAREST]]
+        cells = [f"least likely: {cell}, ln p = {log:.1f}" for cell, log in self.rarest[:3]]
+        return "\n  ".join([self.verdict, *rows, *cells])
+
+
+@torch.no_grad()
+def check_fit(fit: Fit) -> Adequacy:
+    """Compare each sample with the fitted model, and find the least likely cells.
+
+    By the FSP, the tests are Kolmogorov and Smirnov's for each observable, and one of each
+    covariance. By moments, they are of the means and the covariances.
+    """
+    target, logs = as_fit(fit).target, dict[Sample, Floats]()
+    every, days = target.setup(fit.x[None], ()), len(target.days)
+    chance = _CHANCE / sum(len(s.values.T) * (len(s.values.T) + 3) / 2 for s in fit.data.samples)
+    matches: dict[Sample, Match] = {}
+    for day, part in enumerate(fit.best.dataset * days + np.arange(days)):
+        setup = replace(every, batch=replace(every.batch, values=every.batch.values[[day]]))
+        groups: dict[object, list[Sample]] = {}
+        for sample in target.parts[part]:
+            groups.setdefault(protocol(sample), []).append(sample)
+        for samples in groups.values():
+            if isinstance(target.likelihood, Projected):
+                found = _by_distributions(setup, samples, chance, target.settings.outliers)
+            else:
+                found = _by_moments(setup, samples, chance, logs)
+            matches |= dict(zip(samples, found, strict=True))
+        if isinstance(target.likelihood, Projected):
+            target.likelihood(setup, np.array([part]), logs=logs)
+    own = [(s, i, logs[s][i]) for s in fit.data.samples for i in np.argsort(logs[s])[:_RAREST]]
+    rarest = [
+        (place_of(s, i), float(log)) for s, i, log in sorted(own, key=lambda c: c[2])[:_RAREST]
+    ]
+    return Adequacy([matches[sample] for sample in fit.data.samples], rarest)
+
+
+def _by_distributions(
+    setup: Setup, samples: Sequence[Sample], chance: float, outliers: float
+) -> Iterator[Match]:
+    experiment = joined(samples)
+    view, solution = experiment.observe, solve_projected(setup, experiment)
+    counts = solution.states.cpu().numpy() @ readout(view, setup.model.species).T
+    p, shown = solution.probability, list[tuple[Ints, Floats, Floats]]()
+    for axis, name in enumerate(view):
+        # The identity gives what each count is seen as.
+        own, place = np.unique(counts[:, axis], return_inverse=True)
+        detection = Detection(View.of({name: view.chains[axis]}), setup.batch, ())
+        each, (seen,) = detection.everywhere(
+            p.new_ones(len(own)).diag()[..., None], own[:, None], 0
+        )
+        shown.append((place, each[..., 0].cpu().numpy(), seen))
+    for sample, weights in zip(samples, p.cpu().numpy(), strict=True):
+        values, tests, curves = sample.tally[0][sample.tally[1]], [], []
+        for name, column, continuous, (place, law, seen) in zip(
+            view, values.T, view.continuous, shown, strict=True
+        ):
+            fitted: Floats = law.T @ np.bincount(place, weights)
+            gap = _largest_gap(np.sort(column), seen, fitted, continuous)
+            # Massart's bound, and what the outliers may add.
+            allowed = (np.log(2 / chance) / (2 * len(column))) ** 0.5 + outliers
+            tests.append(
+                (gap / allowed, f"the distribution of {name} is off by {gap:.1%} of the cells")
+            )
+            curves.append((seen, fitted / (seen[1] - seen[0] if continuous else 1)))
+        means = np.stack([(law @ seen)[place] for place, law, seen in shown], 1)
+        if len(view) > 1 and not outliers:
+            pairs = np.transpose(np.triu_indices(len(view), 1))
+            tests += _covariance_tests(
+                view, values, np.cov(means.T, aweights=weights, ddof=0), pairs, chance
+            )
+        yield Match(sample, curves, *max(tests))
+
+
+def _largest_gap(cells: Floats, seen: Floats, fitted: Floats, continuous: bool) -> float:
+    """Between the cumulative distributions. The cells are in order."""
+    if continuous:
+        below = np.interp(cells, seen, fitted.cumsum() - fitted / 2)
+        return float(
+            np.abs(below - (np.arange(len(cells)) + 0.5) / len(cells)).max() + 0.5 / len(cells)
+        )
+    points = np.union1d(seen, cells)
+    below = np.append(0, fitted.cumsum())[np.searchsorted(seen, points, "right")]
+    return float(np.abs(below - np.searchsorted(cells, points, "right") / len(cells)).max())
+
+
+def _covariance_tests(
+    view: View, values: Floats, fitted: Floats, pairs: Ints, chance: float
+) -> list[tuple[float, str]]:
+    apart, tests = values - values.mean(0), []
+    for i, j in pairs if len(values) > 30 else ():
+        products = apart[:, i] * apart[:, j]
+        # A sample without its rare large cells looks surer than it is, so its spread is scaled up.
+        short = max(abs(fitted[i, j]) / max(products.std() + abs(products.mean()), 1e-300), 1)
+        spread = max(products.std() * min(short, 10), (fitted[i, i] * fitted[j, j]) ** 0.5, 1e-9)
+        what = f"variance of {view[i]}" if i == j else f"covariance of {view[i]} and {view[j]}"
+        tests.append(
+            _test(what, products.mean(), fitted[i, j], 1.5 * spread / len(values) ** 0.5, chance)
+        )
+    return tests
+
+
+def _test(what: str, seen: float, fitted: float, error: float, chance: float) -> tuple[float, str]:
+    misfit = abs(seen - fitted) / (max(error, 1e-9) * -NormalDist().inv_cdf(chance / 2))
+    return float(misfit), f"the {what} is {seen:.4g}, and in the model {fitted:.4g}"
+
+
+def _by_moments(
+    setup: Setup, samples: Sequence[Sample], chance: float, logs: dict[Sample, Floats]
+) -> Iterator[Match]:
+    experiment, found = joined(samples), list[torch.Tensor]()
+    view, count = experiment.observe, len(experiment.observe)
+    solver = Solver(setup, [experiment], readout(view, setup.model.species), 2)
+    solver.run(
+        lambda _, cumulants: found.append(cumulants[0, solver.tree.readings[0]]), Listeners()
+    )
+    seen = Detection(view, setup.batch, ()).cumulants(found[0], up_to(count, 2), [0])
+    for sample, cumulants in zip(samples, seen[..., 0].cpu().numpy(), strict=True):
+        means, covariance = (
+            cumulants[places_of(count, 1)],
+            cumulants[places_of(count, 2)].reshape(count, -1),
+        )
+        values, spreads = sample.values, np.sqrt(covariance.diagonal().clip(min=1e-12))
+        tests = [
+            _test(f"mean of {name}", column.mean(), mean, spread / len(column) ** 0.5, chance)
+            for name, column, mean, spread in zip(view, values.T, means, spreads, strict=True)
+        ]
+        pairs = np.array([*combinations_with_replacement(range(count), 2)])
+        tests += _covariance_tests(view, values, covariance, pairs, chance)
+        apart, z = values - means, np.linspace(-5, 5, 201)
+        distance = (apart @ np.linalg.pinv(covariance, 1e-12, hermitian=True) * apart).sum(1)
+        logs[sample] = -distance / 2 - np.log(spreads * (2 * np.pi) ** 0.5).clip(min=0).sum()
+        bell = np.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5
+        curves = [
+            (mean + z * spread, bell / spread) for mean, spread in zip(means, spreads, strict=True)
+        ]
+        yield Match(sample, curves, *max(tests))

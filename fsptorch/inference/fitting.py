@@ -1,0 +1,176 @@
+"""Find the parameters that explain the data best."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from fsptorch.dynamics.setup import Method
+from fsptorch.engine.devices import Device, as_device
+from fsptorch.engine.operator import Floats, Ints
+from fsptorch.errors import Error, InputError, LimitError, unknown
+from fsptorch.fsp.method import FSP
+from fsptorch.inference.beliefs import Beliefs
+from fsptorch.inference.estimate import Fit
+from fsptorch.inference.scoring import Budget, climb
+from fsptorch.inference.target import Points, Settings, Target
+from fsptorch.information.fisher import as_free, check_positive
+from fsptorch.information.replicates import Replicates, as_replicates
+from fsptorch.model.batch import Batch, Theta
+from fsptorch.model.network import Model
+from fsptorch.model.prior import Prior, as_prior, lognormal
+from fsptorch.model.values import as_number, as_whole
+from fsptorch.moments.method import LNA
+from fsptorch.protocol.cells import Cells, Sample, as_samples
+from fsptorch.solving import as_method
+
+MAX_STARTS = 10_000
+_FOLD = 4  # Without a prior, 95% of the starts lie within this factor of the model's value.
+_TOGETHER = 1000  # Data sets.
+
+
+def fit(
+    model: Model,
+    data: Cells | Sequence[Cells],
+    prior: Prior | Mapping[Any, Any] | None = None,
+    *,
+    starts: int | Theta = 8,
+    **options: Any,
+) -> Fit:
+    """The maximum of the likelihood, or with a prior that of the posterior of ln θ.
+
+    The arguments are those of `fit_each`, for one data set, or a list that is fitted together.
+    """
+    (found,) = fit_each(model, [data], prior, starts=starts, **options)
+    if found.failed:
+        raise LimitError(f"no start of the fit can be scored. For the first, {found.failed}")
+    return found
+
+
+def fit_each(
+    model: Model,
+    datasets: Sequence[Cells | Sequence[Cells]],
+    prior: Prior | Mapping[Any, Any] | None = None,
+    *,
+    free: Sequence[str] | None = None,
+    bounds: Mapping[str, tuple[float, float]] | None = None,
+    starts: int | Theta = 1,
+    replicates: Replicates | None = None,
+    outliers: float = 0.0,
+    iterations: int = 200,
+    seconds: float | None = None,
+    seed: int = 0,
+    method: Method | None = None,
+    device: Device = None,
+    progress: bool = False,
+    **others: Any,
+) -> list[Fit]:
+    """Fit many data sets, each by itself, in one batch. One that cannot be fitted says `failed`.
+
+    Args:
+        model: The reaction network. Its values are the first start.
+        datasets: Each from `read_cells`, or a list of such.
+        prior: A `Prior`, or what it takes, on any of the free parameters.
+        free: The parameters to be estimated, by default all.
+        bounds: (low, high) by name; by default 10,000 times each way from the model's value.
+        starts: How many, drawn from the prior or about the model's values; or their values by name.
+        replicates: What varies between the data's replicates.
+        outliers: As for `log_likelihood`.
+        iterations: The most steps from each start.
+        seconds: After this long, the best so far is taken.
+        seed: Of the starts.
+        method: As for `log_likelihood`.
+        device: Where to work.
+        progress: Whether to show it, if on a terminal.
+        others: Are refused.
+    """
+    for name in others:
+        raise InputError(unknown("argument", name, fit_each.__kwdefaults__ or ()))
+    if not isinstance(datasets, Sequence) or not datasets:
+        raise InputError(f"datasets must be a list of data sets, not {datasets!r:.80}.")
+    every, prior = [as_samples(data, model) for data in datasets], as_prior(prior)
+    for samples in every:
+        _check_new(samples, prior)
+    views = {sample.experiment.observe for samples in every for sample in samples}
+    beliefs = Beliefs(
+        model, as_free(free, model), prior, bounds, [view.parameters for view in views]
+    )
+    settings = Settings(
+        as_replicates(replicates), outliers, as_method(method), as_device(device, prior.tensors)
+    )
+    logs, fits = _starts(beliefs, starts, seed), list[Fit]()
+    deadline = time.monotonic() + (np.inf if seconds is None else as_number(seconds, "seconds"))
+    with tqdm(unit="step", disable=None if progress else True, leave=False) as bar:
+
+        def tell(best: float) -> None:
+            bar.set_postfix_str(f"ln L = {best:.2f}", refresh=False)
+            bar.update()
+
+        budget, size = (
+            Budget(as_whole(iterations, "iterations", 0), deadline, tell),
+            max(_TOGETHER // len(logs), 1),
+        )
+        for first in range(0, len(every), size):
+            target = Target(beliefs, every[first : first + size], settings)
+            x = np.tile(
+                np.pad(logs, [(0, 0), (0, len(target.low) - logs.shape[1])]),
+                (len(target.datasets), 1),
+            )
+            points = _scored(target, x, np.arange(len(target.datasets)).repeat(len(logs)), budget)
+            status = climb(target, points, budget)
+            for own in np.arange(len(x)).reshape(-1, len(logs)):
+                fits.append(Fit(target, points[own], status[own], seed))
+    return fits
+
+
+def _scored(target: Target, x: Floats, dataset: Ints, budget: Budget) -> Points:
+    """At the starts. One that rules out a cell is first moved to where the moments fit."""
+    points = target(x, dataset)
+    lost = np.flatnonzero(np.isinf(points.value))
+    if len(lost) and isinstance(target.settings.method, FSP):
+        with suppress(Error):  # Then the start's own reason stands.
+            rough = target.by(LNA())
+            moved = rough(x[lost], dataset[lost])
+            climb(rough, moved, Budget(50, budget.deadline), rivals=False)
+            if (changed := (moved.x != x[lost]).any(1)).any():
+                again = target(moved.x[changed], moved.dataset[changed])
+                points[lost[changed]] = again
+    return points
+
+
+def _starts(beliefs: Beliefs, starts: int | Theta, seed: int) -> Floats:
+    """(start, free), as logarithms."""
+    model, free, prior = beliefs.model, beliefs.free, beliefs.prior
+    if isinstance(starts, Mapping):
+        for name in starts.keys() - {*free}:
+            raise InputError(f"starts: {unknown('free parameter', name, free)}")
+        batch = Batch.of(model, starts, "cpu")
+        check_positive(batch, free)
+        as_whole(len(batch), "the number of starts", 1, MAX_STARTS)
+        return np.log(batch.columns(free).numpy(force=True)).clip(beliefs.low, beliefs.high)
+    count = as_whole(starts, "starts", 1, MAX_STARTS)
+    around = Prior(
+        {n: lognormal(math.exp(x), _FOLD) for n, x in zip(free, beliefs.start, strict=True)}
+    )
+    draws = around.sample(count, seed)
+    for name, values in prior.sample(min(count, prior.rows or count), seed).items():
+        draws[name] = values.cpu()[torch.arange(count) % len(values)]
+    logs = np.log(np.stack([draws[name].numpy() for name in free], 1))
+    logs[0] = beliefs.start
+    return logs.clip(beliefs.low, beliefs.high)
+
+
+def _check_new(samples: Sequence[Sample], prior: Prior) -> None:
+    """Refuse cells that the prior has counted. One small sample may agree by chance."""
+    known = {mark for learned in prior.learned for mark in learned.cells}
+    for sample in samples if known else ():
+        if sample.fingerprint in known and len(np.unique(sample.values)) > 5:
+            raise InputError(
+                f"the prior comes from a fit of these very cells ({sample}), so they would count "
+                "twice. Give only the new data, or all the data with the first prior."
+            )
