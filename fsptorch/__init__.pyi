@@ -30,6 +30,8 @@ from .inference.fitting import fit_each as fit_each
 from .inference.likelihood import log_likelihood as log_likelihood
 from .inference.posterior import Posterior as Posterior
 from .inference.profiles import profile as profile
+from .inference.validation import Validation as Validation
+from .inference.validation import validate as validate
 from .information.comparison import Comparison as Comparison
 from .information.comparison import compare as compare
 from .information.criteria import A as A
@@ -74,6 +76,9 @@ from .protocol.signals import Decaying as Decaying
 from .protocol.signals import Pulses as Pulses
 from .protocol.signals import Ramp as Ramp
 from .protocol.signals import Steps as Steps
+from .simulation.paths import Gillespie as Gillespie
+from .simulation.paths import sample_paths as sample_paths
+from .simulation.snapshots import simulate as simulate
 from .solving import solve as solve
 from .solving import stationary as stationary
 

@@ -70,6 +70,10 @@ def birth_death(k=10.0, g=1.0, **options):
     return ft.Model([" -> RNA; k", "RNA -> ; g * RNA"], {"k": k, "g": g}, **options)
 
 
+def immigration(k=10.0, **options):
+    return ft.Model([" -> X; k", "X -> ; g * X"], {"k": k, "g": 1.0}, **options)
+
+
 def telegraph(**values):
     reactions = [
         "G_off -> G_on; k_on * G_off",

@@ -20,6 +20,19 @@ def reference():
 
 
 @pytest.fixture
+def outside():
+    """Gives a folder of other people's data, which is not part of the project."""
+
+    def folder(name):
+        path = Path(os.environ.get("FSPTORCH_DATA", ROOT.parent / "shared" / "data")) / name
+        if not path.is_dir():
+            pytest.skip(f"set FSPTORCH_DATA to a folder that holds {name}/")
+        return path
+
+    return folder
+
+
+@pytest.fixture
 def threads():
     """Sets torch's thread count for one test."""
     before = torch.get_num_threads()

@@ -120,6 +120,31 @@ def _search(device, kernel):
     return ft.search(INDUCED, lab, K, strategy=ft.Annealing(8), steps=5, **options).information
 
 
+SEEN = ft.Experiment(
+    [0.7, 2], 40, {"N": ft.Binomial("g"), "C": ft.Fluorescence("e", 1, 2)}, {"u": ft.Steps({0: 1})}
+)
+
+
+def _detectors(device, kernel):
+    both = ft.FSP(integrator=ft.Automatic(kernel)), ft.SampleMoments(kernel=kernel)
+    return torch.stack([ft.fisher(INDUCED, SEEN, method=m, device=device) for m in both])
+
+
+def _likelihood(device, kernel):
+    k = torch.tensor([2.0, 3.0], dtype=torch.float64, device=device, requires_grad=True)
+    data = ft.simulate(INDUCED, SEEN, method=ft.Gillespie(), device=device)
+    both = ft.FSP(integrator=ft.Automatic(kernel)), ft.SampleMoments(kernel=kernel)
+    total = sum(ft.log_likelihood(INDUCED, data, {"k": k}, method=m) for m in both)
+    return torch.cat([total.detach(), *torch.autograd.grad(total.sum(), k)])
+
+
+def _fit(device, kernel):
+    data = ft.simulate(INDUCED, DESIGNS[0], method=ft.Gillespie(), device=device)
+    found = ft.fit(INDUCED, data, free=["k"], starts=1, **_on(device, ft.Automatic(kernel)))
+    misfit = ft.check_fit(found).matches[0].misfit
+    return torch.stack([found.theta["k"], found.covariance[0, 0], found.theta["k"] * misfit])
+
+
 FEATURES = {
     "solve": _solve,
     "fisher": lambda device, kernel: ft.fisher(
@@ -142,4 +167,7 @@ FEATURES = {
     ),
     "mixture": _mixture,
     "search": _search,
+    "detectors": _detectors,
+    "likelihood": _likelihood,
+    "fit": _fit,
 }

@@ -129,3 +129,24 @@ def stl1(free=None, times=STL1_TIMES):
 
 def dusp1():
     return _solve(_dusp1, np.array([*DUSP1.parameters.values()]), DUSP1_TIMES, 600, [])
+
+
+STL1_START = dict(
+    zip(
+        STL1.parameters,
+        [3.17, 78, 1.92e5, 3200, 0.294, 0.402, 1.62, 7.8, 2.28, 0.0468, 0.72, 59.4, 3.24],
+        strict=True,
+    )
+)
+DUSP1_START = dict(zip(DUSP1.parameters, [0.14, 0.14, 1, 0.01, 0.4, 0.04, 0.1], strict=True))
+
+
+def stl1_cells(folder):
+    counts = {"RNA": "RNA_STL1_total_TS3Full"}
+    return ft.read_cells(
+        folder / "filtered_data_2M_NaCl_Step.csv", counts=counts, where={"Replica": 1}
+    )
+
+
+def dusp1_cells(folder):
+    return ft.read_cells(folder / "DUSP1_Dex_100nM_Rep1_Rep2.csv", counts={"RNA": "RNA_nuc"})

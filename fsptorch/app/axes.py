@@ -1,11 +1,12 @@
 """Plots that draw on matplotlib axes, by default on new ones, and return them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from matplotlib.axes import Axes
 
 from fsptorch.engine.operator import Floats
 from fsptorch.errors import InputError
@@ -17,6 +18,9 @@ from fsptorch.model.prior import Z95
 from fsptorch.model.values import as_selection, as_tensor
 from fsptorch.moments.solution import MomentSolution
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 GREY, BLUE, ORANGE = "#8a8f98", "#1565c0", "#d84315"
 RADIUS_95 = 2.4477  # √χ²₂(0.95)
 _BARS = 50
@@ -24,6 +28,8 @@ _BARS = 50
 
 def given_or_new(ax: Axes | None) -> Axes:
     """Those axes, or those of a new pyplot figure."""
+    from matplotlib.axes import Axes  # Slow to import, and only plots need it.
+
     if ax is not None and not isinstance(ax, Axes):
         raise InputError(f"ax must be matplotlib axes, not {ax!r:.80}.")
     if ax is None:
@@ -156,7 +162,7 @@ def plot_ellipse(
         raise InputError("give matrices with a row for each name in `free`, and a pair of those.")
     rows = [list(free).index(as_selection(n, "pair", "parameter", free)[0]) for n in pair]
     spread = covariance(matrices.reshape(-1, len(free), len(free)))[:, rows][:, :, rows]
-    style = {"color": BLUE, "linewidth": 1} | style
+    style = {"color": BLUE, "linewidth": 1, **style}
     for outline in _outlines(spread):
         ax.plot(*outline, **style)
         style.pop("label", None)

@@ -42,10 +42,32 @@ _Fit = Annotated[
 _Data = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A table, in place of the study's data.file.")
 ]
+_Design = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The results of `fsptorch design`, to try out.")
+]
 _Seed = Annotated[int | None, typer.Option(help="The seed, in place of the study's.")]
 _Device = Annotated[
     str, typer.Option(help='"cpu", "cuda" or "cuda:N". By default a GPU if there is one.')
 ]
+
+
+@app.command()
+def new(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where study.toml goes.")],
+    kind: Annotated[str, typer.Option(help='"design", "search", "fit" or "flow".')] = "design",
+) -> None:
+    """Write a commented study that runs as it is."""
+    from fsptorch.app.run_new import run_new
+
+    run_new(folder, kind)
+
+
+@app.command()
+def check(study: _Study, device: _Device = "auto") -> None:
+    """Report a study's model, its size and a rough run time, without running it."""
+    from fsptorch.app.run_check import run_check
+
+    run_check(study, device)
 
 
 @app.command()
@@ -87,6 +109,36 @@ def solve(
     from fsptorch.app.run_solve import run_solve
 
     run_solve(study, out, fit, device)
+
+
+@app.command()
+def simulate(
+    study: _Study,
+    out: _Out = Path("fsptorch-simulate"),
+    design: _Design = None,
+    fit: _Fit = None,
+    seed: _Seed = None,
+    device: _Device = "auto",
+) -> None:
+    """Write a table of cells that the best experiment might give."""
+    from fsptorch.app.run_trials import run_simulate
+
+    run_simulate(study, out, design, fit, seed, device)
+
+
+@app.command()
+def validate(
+    study: _Study,
+    out: _Out = Path("fsptorch-validate"),
+    design: _Design = None,
+    fit: _Fit = None,
+    seed: _Seed = None,
+    device: _Device = "auto",
+) -> None:
+    """Simulate the best experiment many times, refit, and compare with what was promised."""
+    from fsptorch.app.run_trials import run_validate
+
+    run_validate(study, out, design, fit, seed, device)
 
 
 def main() -> None:

@@ -50,11 +50,6 @@ class Fitted:
         plain = (
             "free log_likelihood aic bic converged errors at_bounds unlearnable replicates spread"
         )
-        samples = [
-            {key: getattr(m.sample, key) for key in ("source", "condition", "replicate", "time")}
-            | {"cells": len(m.sample.values), "misfit": m.misfit, "worst": m.worst}
-            for m in self.adequacy.matches
-        ]
         return {
             "fits": not self.adequacy.misfits,
             "warnings": self._warnings(),
@@ -68,7 +63,7 @@ class Fitted:
                 for n, p in self.profiles.items()
             },
             "starts": [asdict(start) for start in fit.starts],
-            "samples": samples,
+            "samples": self.adequacy.to_frame().to_dict("records"),
             "rarest": [
                 {"cell": cell, "log_probability": log} for cell, log in self.adequacy.rarest
             ],
@@ -196,9 +191,7 @@ class Fitted:
             )
             low, high = folds.clip(0.01, 100).T
             rows = [names.index(name) + 0.22 * i for name in ranges]
-            panel.hlines(
-                rows, low, high, [BLUE, ORANGE, "black"][i], linewidth=2.5, label=way
-            )
+            panel.hlines(rows, low, high, [BLUE, ORANGE, "black"][i], linewidth=2.5, label=way)
         panel.axvline(1, color="black", linewidth=0.5)
         panel.set_yticks(range(len(names)), names)
         panel.set_ylim(len(names), -0.6)

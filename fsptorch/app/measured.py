@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,12 @@ import torch
 from fsptorch.app.designs import Template
 from fsptorch.app.schema import DataSection, ExperimentSection
 from fsptorch.app.views import read_view
-from fsptorch.errors import InputError, located
+from fsptorch.errors import Error, InputError, located
+from fsptorch.files import read_text
 from fsptorch.model.learned import Learned
 from fsptorch.model.prior import Prior
 from fsptorch.protocol.cells import Cells
 from fsptorch.protocol.reading import read_cells
-from fsptorch.protocol.tables import read_text
 
 
 def read_data(sections: Sequence[DataSection], folder: Path) -> list[Cells]:
@@ -35,6 +36,17 @@ def read_data(sections: Sequence[DataSection], folder: Path) -> list[Cells]:
                     arguments["experiments"][name] = _experiment(own.inputs, own.observe, folder)
             found.append(read_cells(folder / arguments.pop("file"), **arguments))
     return found
+
+
+def section_for(table: Path, sections: Sequence[DataSection]) -> DataSection:
+    """How to read a table: as `fsptorch simulate` has noted beside it, or as the study's one."""
+    with suppress(Error, ValueError, KeyError, TypeError):
+        noted = json.loads(read_text(table.with_name("result.json")))["data"]
+        if noted["file"] == table.name:
+            sections = [DataSection.model_validate(noted)]
+    if len(sections) != 1:
+        raise InputError("--data needs a study with just one [data], to say how the table is read.")
+    return sections[0].model_copy(update={"file": str(table.absolute())})
 
 
 def _experiment(inputs: dict[str, Any], observe: Any, folder: Path) -> Any:

@@ -15,6 +15,7 @@ from fsptorch.design.choice import Prospect
 from fsptorch.design.ranking import Ranking
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.information.uncertainty import covariance
+from fsptorch.protocol.cells import Cells
 
 _MOST_PANELS = 6
 _MOST_NAMED = 20
@@ -134,7 +135,9 @@ def pairs(
     for (column, i), (row, j) in places:
         panel = figure.add_subplot(size, size, (row - 1) * size + column + 1)
         if points is not None:
-            panel.scatter(points[:, i], points[:, j], 5, GREY, alpha=0.6, linewidths=0, rasterized=True)
+            panel.scatter(
+                points[:, i], points[:, j], 5, GREY, alpha=0.6, linewidths=0, rasterized=True
+            )
         for matrices, colour in zip(known.values(), colours, strict=True):
             alpha = max(0.4, 1 / len(matrices))
             plot_ellipse(matrices, free, (free[i], free[j]), panel, color=colour, alpha=alpha)
@@ -145,6 +148,23 @@ def pairs(
         panel.set(xlabel=free[i] * (row == size), ylabel=free[j] * (column == 0))
     handles = [Line2D([], [], color=colour) for colour in colours]
     figure.legend(handles, list(known), loc="outside upper right", frameon=False)
+    return [figure]
+
+
+def histograms(cells: Cells) -> list[Figure]:
+    """Of each observable in the first few samples."""
+    columns = [
+        (s, *own)
+        for s in cells.samples
+        for own in zip(s.experiment.observe, s.values.T, strict=True)
+    ]
+    figure, axes = panels(len(columns[:_MOST_NAMED]), 4, 2.5)
+    for panel, (sample, name, values) in zip(axes, columns, strict=False):
+        step = np.ceil((np.ptp(values) + 1) / 30) if (values == values.round()).all() else 0
+        bins: Any = np.arange(values.min(), values.max() + 1 + step, step) - 0.5 if step else 30
+        panel.hist(values, bins, color=GREY)
+        panel.set(xlabel=name, ylabel="cells")
+        panel.set_title(plain(sample), fontsize="small")
     return [figure]
 
 

@@ -75,13 +75,13 @@ def described(choice: Choice | Schedule, own: list[str]) -> dict[str, Any]:
     plain = *own, "score", "error", "gain", "blind", "unlearnable"
     return {
         **{name: getattr(choice, name) for name in plain},
-        "experiments": [_experiment(experiment) for experiment in choice.experiments],
+        "experiments": [written_experiment(experiment) for experiment in choice.experiments],
         "before": {name: asdict(fold) for name, fold in choice.before.items()},
         "after": {name: asdict(fold) for name, fold in choice.after.items()},
     }
 
 
-def _experiment(experiment: Experiment) -> dict[str, Any]:
+def written_experiment(experiment: Experiment) -> dict[str, Any]:
     """With the keys of a study's [[earlier]], where it can go once it has been run."""
     inputs = {name: written(signal) for name, signal in experiment.inputs.items()}
     observe = written_view(experiment.observe)

@@ -10,6 +10,7 @@ import pandas as pd
 from fsptorch.app import output
 from fsptorch.app.fitted import Fitted
 from fsptorch.app.launch import alone
+from fsptorch.app.measured import section_for
 from fsptorch.app.study import Study
 from fsptorch.errors import InputError, located
 from fsptorch.inference.adequacy import check_fit
@@ -24,10 +25,8 @@ def run_fit(path: Path, out: Path, table: Path | None, seed: int | None, device:
     """Read the study and its data, fit, print the answer and save it."""
     with located(str(path)):
         study = Study.read(path, seed)
-        if table and len(study.file.data) != 1:
-            raise InputError("--data needs a study with just one [data], to say how it is read.")
         if table:
-            study.file.data[0].file = str(table.absolute())
+            study.file.data = [section_for(table, study.file.data)]
         if not (data := study.data):
             raise InputError("there is nothing to fit. Name a table of cells in [data].")
     output.check(out, "fit")
@@ -45,7 +44,7 @@ def run_fit(path: Path, out: Path, table: Path | None, seed: int | None, device:
         profiles = profile(found, None if wanted is True else wanted) if wanted else {}
         fitted = Fitted(study, found, check_fit(found), profiles, _sampled(study, found, out))
         content = fitted.content()
-        content["table"] = study.file.data[0].file if table else None
+        content["table"] = bool(table)
     draws = pd.DataFrame(content["prior"]["draws"], columns=[*found.free])
     files: dict[str, str | bytes] = {"posterior.csv": draws.to_csv(index=False)}
     if fitted.posterior:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from fsptorch.errors import InputError, unknown
-from fsptorch.protocol.tables import read_text
+from fsptorch.files import read_text
 
 _Tables = BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)
 _Named = BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)
@@ -46,7 +46,11 @@ class DualSection(Section):
 class ModelSection(Section):
     """[model]: the arguments of `Model`. `initial` may name a file."""
 
-    reactions: list[str]
+    reactions: list[str] | None = None
+    sbml: str | None = None
+    antimony: str | None = None
+    molecules: float | None = None
+    events: list[dict[str, Any]] = []
     parameters: dict[str, float] = {}
     inputs: dict[str, float] = {}
     definitions: dict[str, Any] = {}
@@ -198,6 +202,13 @@ class ReplicatesSection(Section):
     budget: float | None = None
 
 
+class SimulateSection(Section):
+    """[simulate]: how `simulate` and `validate` draw cells, and how many data sets the latter."""
+
+    method: Literal["FSP", "Gillespie", "Gaussian", "LNA"] | None = None
+    datasets: int = 200
+
+
 class StudyFile(Section):
     """The whole file."""
 
@@ -214,6 +225,7 @@ class StudyFile(Section):
     fit: FitSection = FitSection()
     posterior: PosteriorSection | None = None
     replicates: ReplicatesSection | None = None
+    simulate: SimulateSection = SimulateSection()
     design: DesignSection = DesignSection()
     method: Annotated[MethodSection, _Named] = MethodSection()
 

@@ -7,19 +7,21 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fsptorch.app.beliefs import read_prior, read_start
+from fsptorch.app.beliefs import read_prior
 from fsptorch.app.designs import Template, design_space
 from fsptorch.app.measured import read_data, read_fit
+from fsptorch.app.models import read_model
 from fsptorch.app.schema import (
+    DataSection,
     DesignSection,
     MethodSection,
-    ModelSection,
     SearchSection,
     StudyFile,
     explain,
     read_toml,
 )
 from fsptorch.app.views import built, read_views
+from fsptorch.design.question import Question
 from fsptorch.design.rank import rank
 from fsptorch.design.ranking import MAX_EXPERIMENTS, Ranking
 from fsptorch.design.space import Space, describe
@@ -32,11 +34,8 @@ from fsptorch.errors import InputError, located, unknown
 from fsptorch.fsp.method import FSP
 from fsptorch.information.criteria import A, Criterion, D, Ds, E
 from fsptorch.information.replicates import Replicates
-from fsptorch.model.extrinsic import CIR, Static
 from fsptorch.model.network import Model
 from fsptorch.model.prior import Prior
-from fsptorch.model.reporter import dual_reporter
-from fsptorch.model.start import Stationary
 from fsptorch.model.values import as_whole
 from fsptorch.moments.method import LNA, Gaussian, SampleMoments
 from fsptorch.planning.find import search
@@ -81,7 +80,7 @@ class Study:
         file.seed = file.seed if seed is None else seed
         file.design.samples = file.design.samples if samples is None else samples
         with located("model"):
-            model = _model(file.model, path.parent)
+            model = read_model(file.model, path.parent)
         with located("design"):
             criterion = _criterion(file.design)
             as_whole(file.design.choose, "choose", 1, MAX_EXPERIMENTS)
@@ -135,8 +134,8 @@ class Study:
             self.file.model_dump(exclude_none=True, mode="json"),
         )
         changed = [key for key in ("model", "prior") if result["study"].get(key) != now.get(key)]
-        if result["table"] and len(self.file.data) == 1:
-            self.file.data[0].file = result["table"]
+        if result["table"]:  # It was named on the command line.
+            self.file.data = [DataSection.model_validate(each) for each in result["study"]["data"]]
         cells = sorted(sample.fingerprint for each in self.data for sample in each.samples)
         changed += ["data"] * (cells != result["cells"])
         if changed and self.file.data:
@@ -169,6 +168,10 @@ class Study:
             | own
             | {"seed": self.file.seed, "free": self.file.design.free or self.file.fit.free}
         )
+
+    def question(self) -> Question:
+        """What is asked of a design, checked."""
+        return Question.of(self.model, **self._arguments(), ranks=isinstance(self.designs, Space))
 
     def rank(self, **options: Any) -> Ranking:
         """Score the listed designs. The options are further arguments of `rank`."""
@@ -208,28 +211,6 @@ def _designs(file: StudyFile, folder: Path) -> Space | Lab | Plate | None:
             settings["inputs"][name] = built(Flashes if "half_life" in given else Switch, given)
     with located("lab"):
         return Lab(**settings | {"observe": read_views(file.lab.observe, folder)})
-
-
-def _model(section: ModelSection, folder: Path) -> Model:
-    arguments = section.model_dump(exclude={"initial", "dual_reporter"})
-    for name, law in section.extrinsic.items():
-        with located(f"extrinsic.{name}"):
-            kind = Static if law.reversion is None else CIR
-            arguments["extrinsic"][name] = built(kind, law.model_dump(exclude_none=True))
-    start = section.initial
-    resting = start == "stationary" or (isinstance(start, dict) and "stationary" in start)
-    if resting and not (len(start) == 1 and isinstance(start["stationary"], dict | str)):
-        raise InputError(
-            "initial: write { stationary = {} }, with any counts inside, "
-            "as in { stationary = { G_off = 1 } }."
-        )
-    start = start["stationary"] if resting else start
-    if isinstance(start, str):
-        species = Model(**arguments).species
-        with located(f"initial, {start}"):
-            start = read_start(folder / start, species)
-    model = Model(**arguments, initial=Stationary(start) if resting else start)
-    return dual_reporter(model, section.dual_reporter.shared) if section.dual_reporter else model
 
 
 def _criterion(section: DesignSection) -> Criterion:

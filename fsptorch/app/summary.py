@@ -34,7 +34,9 @@ def outlook(
 
 def _recommendation(result: Result) -> Passage:
     answer, unit = result.answer, result.study.model.time_unit
-    notes = [_protocol(experiment, unit) for experiment in dict.fromkeys(answer.experiments)]
+    notes = [
+        protocol_in_words(experiment, unit) for experiment in dict.fromkeys(answer.experiments)
+    ]
     if days := [
         s["replicates"] for s in answer.settings if result.study.replicates and "replicates" in s
     ]:
@@ -49,7 +51,9 @@ def _recommendation(result: Result) -> Passage:
     return Passage(f"{result.study.title}: run {answer}", notes=notes)
 
 
-def _protocol(experiment: Experiment, unit: str | None) -> str:
+def protocol_in_words(experiment: Experiment, unit: str | None) -> str:
+    """What to do."""
+
     def when(*times: float) -> str:
         return f"t = {', '.join(f'{time:.6g}' for time in times)} {unit or ''}".rstrip()
 

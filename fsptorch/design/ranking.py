@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +15,9 @@ from fsptorch.design.space import Space
 from fsptorch.engine.operator import Ints
 from fsptorch.information.criteria import Criterion, as_criterion
 from fsptorch.model.values import as_whole
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MAX_EXPERIMENTS = 20
 _DRAWS = 255
@@ -98,6 +102,14 @@ class Ranking:
         """The number of prior samples in which one design beats another, given their indices."""
         one, two = (as_whole(i, "an index", 0, len(self.space) - 1) for i in (design, other))
         return int((self.merits[:, one] > self.merits[:, two]).sum())
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each design, best first, indexed by its place in the space."""
+        import pandas as pd  # Slow to import, and only tables need it.
+
+        scores = pd.DataFrame({"score": self.scores.tolist(), "error": self.errors.tolist()})
+        frame = pd.DataFrame(self.space.settings).join(scores, lsuffix="_")
+        return frame.sort_values("score", ascending=False, kind="stable")
 
     def _gain(self, objective: Objective, chosen: Ints, score: Tensor) -> float:
         """Against the median design, or the median of random sets of as many."""

@@ -202,6 +202,17 @@ class Drive:
             timed(build), fences, self.nudge, rate.copy(), halts, timed(rates) if rates else None
         )
 
+    @classmethod
+    def readings(cls, problem: Setup, experiment: Experiment) -> Scope:
+        """All that is no count at each of an experiment's times, as (sample, time, 1)."""
+        samples, times = np.arange(len(problem.batch)), np.array(experiment.times)
+        upstream = Upstream(problem, experiment, samples) if problem.model.odes else None
+        exposures = [Exposure(experiment, experiment.pieces(t), t, t, upstream) for t in times]
+        found = cls(problem, exposures, samples).at(
+            np.arange(len(samples) * len(times)), times.repeat(len(samples))
+        )
+        return {n: v.view(len(times), -1, 1).transpose(0, 1) for n, v in found.scope.items()}
+
     def resting(self) -> "Drive":
         """The same with the inputs at rest, and t held."""
         exposures = [replace(e, pieces=dict.fromkeys(e.pieces, 0)) for e in self.exposures]

@@ -49,6 +49,11 @@ class Reversal:
     def run(self, loss: Loss) -> list[Tensor]:
         """The gradient in each variable."""
         experiment, end = self.experiment, max(self.experiment.times)
+        if any(time <= end for time in self.problem.model.events):
+            raise InputError(
+                "through an event that sets a species, only log_likelihood has a gradient, "
+                "and only in the parameters."
+            )
         breaks = [t for signal in experiment.inputs.values() for t in signal.breaks if t < end]
         edges = sorted({experiment.start, *experiment.times, *breaks})
         opening = self._drive(edges[0], edges[0])

@@ -71,7 +71,7 @@ class Extrapolation(UsesKernel, Stepper):
             (request.relative, request.tolerance),
         )
         # Each member's clock, next length, next output, and steps so far.
-        state = np.stack([0 * span, span, request.begin[:-1], 0 * span], 1)
+        state = np.stack([0 * span, span + (span == 0), request.begin[:-1], 0 * span], 1)
         cost = _nanoseconds(operator) * operator.size
 
         def work(members: Ints) -> None:

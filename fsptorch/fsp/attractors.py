@@ -38,7 +38,7 @@ def attractors(moves: Moves, conditions: Conditions, first: Counts, probability:
     chosen = first[random.choice(len(first), _STARTS, p=probability / probability.sum())]
     flow = _Flow(moves.steps, rates)
     starts = np.tile(chosen * 1.0, (count, 1))
-    if moves.model.linear and flow.plain(starts):
+    if moves.model.is_linear([r.propensity for r in moves.model.reactions]) and flow.plain(starts):
         return np.zeros((count, 0, size))
     starts = flow.scattered(starts, random)
     if flow.plain(starts):

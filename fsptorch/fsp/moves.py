@@ -69,6 +69,8 @@ class Moves(list[Move]):
         needs = np.array([[name in reads for name in model.species] for reads in model.reads])
         # A count that is used up, unseen by the rate, may go negative, which has to be noticed.
         self.followed |= ((model.stoichiometry < 0) & ~needs).any(0)
+        read = {name for own in model.events.values() for e in own.values() for name in e.names}
+        self.followed |= [name in read for name in model.species]
         for _ in model.species:
             touches = ((model.stoichiometry != 0) | units) & self.followed
             self.followed |= needs[touches.any(1)].any(0)

@@ -75,3 +75,9 @@ def loss_of(z: Tensor, noise: float) -> Tensor:
     in the fact of being in each of them. Probabilities under `noise` are not divided by.
     """
     return gram(z, np.arange(z.shape[1]), noise).sum(1)
+
+
+def added(z: Tensor, outcome: Ints, size: int = 0) -> Tensor:
+    """The rows of z, added up by outcome: (n, outcome, column), with at least that many."""
+    sums = z.new_zeros(len(z), max(outcome.max() + 1, size), z.shape[2])
+    return sums.index_add_(1, torch.from_numpy(outcome).to(z.device), z)

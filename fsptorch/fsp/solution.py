@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsptorch.errors import InputError, LimitError
+from fsptorch.dynamics.jets import Scope
+from fsptorch.errors import InputError, LimitError, UnsuitedError
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.walk import Effort
 from fsptorch.model.start import StateTable
@@ -26,7 +27,8 @@ _LARGEST_ARRAY = 10**9
 class Solution:
     """The distribution at each of an experiment's times, for each batch member.
 
-    Wherever a species is asked for, a sum such as "nuc + cyto" will do.
+    Wherever a species is asked for, a sum such as "nuc + cyto" will do. A mean or a variance may
+    also be that of one of the model's definitions.
 
     Attributes:
         species: The model's species.
@@ -45,6 +47,7 @@ class Solution:
     effort: Effort
     _problem: Problem
     _sharpened: Callable[[tuple[str, int]], "Solution"]
+    _given: Callable[[], Scope]
 
     @property
     def integrator(self) -> str:
@@ -75,16 +78,36 @@ class Solution:
         return self._moment(species, 1)
 
     def _moment(self, species: str, which: int) -> Tensor:
-        counts, solution = self._counts([species])[:, 0].double(), self
-        doubt = moment_doubt(
-            self._problem, self.probability.detach(), self.lost_mass, counts, which
-        )
-        if not (doubt <= 1).all():
-            solution = self._sharpened((species, which))
-        return moments(solution.probability, solution._counts([species])[:, 0].double())[which]
+        values, solution = self._values(species), self
+        if not (
+            moment_doubt(
+                self._problem, self.probability.detach(), self.lost_mass, values.detach(), which
+            )
+            <= 1
+        ).all():
+            reads = self._problem.model.closure([species]) & {*self.species}
+            if species in self._problem.model.definitions and reads:
+                solution = self._sharpened((" + ".join(reads), 1))
+            elif species not in self._problem.model.definitions:
+                solution = self._sharpened((species, which))
+        return moments(solution.probability, solution._values(species))[which]
+
+    def _values(self, name: str) -> Tensor:
+        """In each state, as (..., state)."""
+        model = self._problem.model
+        if not isinstance(name, str) or name not in model.definitions:
+            return self._counts([name])[:, 0].double()
+        if not model.closure([name]).isdisjoint(model.species[len(self.species) :]):
+            raise UnsuitedError(
+                f'"{name}" reads an extrinsic rate, which a solution does not keep.'
+            )
+        scope = self._given() | dict(zip(self.species, self.states.T.double(), strict=True))
+        value = model.evaluate([model.definitions[name]], scope)[0] + 0 * scope["t"]
+        return value.reshape(*self.lost_mass.shape, -1).where(self.probability != 0, 0)
 
     def covariance(self, one: str, other: str) -> Tensor:
         """(*batch, time). Likewise."""
+        self._counts([one, other])
         apart = self.variance(one) + self.variance(other)
         return (self.variance(f"{one} + {other}") - apart) / 2
 
@@ -144,10 +167,10 @@ def _sharpened_at_rest(found: Solution, moment: tuple[str, int]) -> Solution:
 
 
 def moments(p: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and variance of counts, (state,), under distributions p, (..., state)."""
+    """The mean and variance of counts under distributions p, both (..., state)."""
     mass = p.sum(-1)
     # Counting from the likeliest state makes a certain count exact.
-    origin = counts[p.argmax(-1)]
+    origin = counts.expand_as(p).gather(-1, p.argmax(-1, keepdim=True))[..., 0].detach()
     offset = counts - origin[..., None]
     shift = (p * offset).sum(-1) / mass
     return origin + shift, (p * (offset - shift[..., None]) ** 2).sum(-1) / mass

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.reversal import Loss
 from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.operator import Floats
@@ -92,6 +93,7 @@ def solution_of(problem: Problem, experiment: Experiment, moment: Moment | None 
         effort,
         problem,
         partial(solution_of, problem, experiment),
+        partial(Drive.readings, problem, experiment),
     )
 
 

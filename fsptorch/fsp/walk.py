@@ -13,10 +13,12 @@ from fsptorch.dynamics.upstream import Upstream
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import parallel_map
 from fsptorch.fsp.block import Block
+from fsptorch.fsp.lattice import distinct
 from fsptorch.fsp.limits import Crowded
 from fsptorch.fsp.problem import Problem
-from fsptorch.fsp.snapshots import Snapshots
+from fsptorch.fsp.snapshots import Snapshots, added
 from fsptorch.fsp.stationary import initial
+from fsptorch.model.events import after
 from fsptorch.protocol.experiment import Experiment
 from fsptorch.protocol.tree import Levels, Stretch, Tree
 
@@ -138,12 +140,30 @@ class Walk:
             if readings := found.marked(reading[member // size, found.mark]):
                 self.read(readings)
             if forks := found.marked(fork[member // size, found.mark]):
-                starts.append(forks)
+                starts += self._after_events(
+                    forks, {m: c.start for m, c in zip(marks, children, strict=True)}
+                )
         covered = (block.march.z[..., 0] > self.problem.leak).sum(1).view(-1, size).amax(0)
         for sample, states in zip(self.samples.tolist(), covered.tolist(), strict=True):
             self.spread[sample] = max(self.spread.get(sample, 1), states)
         effort = Effort(block.peak, block.march.steps, int(block.march.products.sum()))
         return _Pending(children, np.array(marks), starts), effort
+
+    def _after_events(self, forks: Snapshots, times: dict[int, float]) -> list[Snapshots]:
+        """The branch points, given the time of each mark."""
+        model = self.problem.model
+        if not model.events:
+            return [forks]
+        when, parts = np.array([times[mark] for mark in forks.mark]), []
+        for time in np.unique(when).tolist():
+            part = forks[np.flatnonzero(when == time)]
+            if time in model.events:
+                held = part.z.any(2).any(0).cpu().numpy()
+                moved = after(model.events, time, model.species, part.states[held])
+                states, rows = distinct(moved * self.problem.moves.followed)
+                part = replace(part, states=states, z=added(part.z[:, np.flatnonzero(held)], rows))
+            parts.append(part)
+        return parts
 
     def _conditions(self, stretches: Sequence[Stretch]) -> tuple[Conditions | Drive, Ints]:
         """The matrices, and that of each member. Those with the same constant rates share one."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 from statistics import NormalDist
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -27,6 +28,9 @@ from fsptorch.protocol.cells import Sample, joined, protocol
 from fsptorch.protocol.detection import Detection
 from fsptorch.protocol.experiment import readout
 from fsptorch.protocol.view import View
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _CHANCE = 0.05
 _RAREST = 10
@@ -75,6 +79,16 @@ class Adequacy:
         return (
             f"The model does not fit: {len(self.misfits)} of {len(self.matches)} samples are "
             f"further from it than sampling explains, by up to {self.misfits[0].misfit:.1f} times."
+        )
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each sample."""
+        import pandas as pd  # Slow to import, and only tables need it.
+
+        return pd.DataFrame(
+            {key: getattr(m.sample, key) for key in ("source", "condition", "replicate", "time")}
+            | {"cells": len(m.sample.values), "misfit": m.misfit, "worst": m.worst}
+            for m in self.matches
         )
 
     def __repr__(self) -> str:

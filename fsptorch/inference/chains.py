@@ -3,7 +3,8 @@
 At each point the gradient and the Fisher matrix give a local normal law. A proposal moves part of
 the way toward a fresh draw from it, as in Langevin's method, and Metropolis's rule corrects it.
 A posterior that is nearly normal gets independent draws. Along a curved ridge only damped steps
-succeed, so three dampings take turns, each with a stride that is tuned in the warm-up.
+succeed, so there are three dampings. The warm-up tunes the stride of each, and favours the one
+that moves furthest.
 """
 
 import hashlib
@@ -63,19 +64,24 @@ def sample_posterior(
             points = Points(
                 **{key: saved[key] for key in _ARRAYS}, reason=np.full(chains, "", object)
             )
-            strides, path = saved["strides"], list(saved["path"])
+            tuning, path = saved["tuning"], list(saved["path"])
         else:
-            points, strides, path = _first(fit, chains, seed), np.ones(len(_DAMPING)), []
-        state = {key: getattr(points, key) for key in _ARRAYS} | {"strides": strides, "path": path}
+            points, tuning, path = _first(fit, chains, seed), np.ones((2, len(_DAMPING))), []
+        state = {key: getattr(points, key) for key in _ARRAYS} | {"tuning": tuning, "path": path}
+        strides, jumps = tuning
         try:
             while (turn := len(path)) < warmup + draws and (clock.spent < 1 or turn < 4):
                 random, kind = np.random.default_rng([seed, turn]), turn % len(_DAMPING)
+                if turn >= warmup:
+                    kind = random.choice(len(jumps), p=0.1 + 0.7 * jumps**2 / (jumps @ jumps))
                 there, chance = _propose(target, points, strides[kind], _DAMPING[kind], random)
-                taken = np.flatnonzero(random.random(chains) < chance)
-                points[taken] = there[taken]
                 if turn < warmup:
                     gain = 2 * (chance.mean() - _ACCEPTANCE) / (1 + turn / 10) ** 0.5
                     strides[kind] = min(strides[kind] * np.exp(gain), 1)
+                    jump = chance @ ((there.x - points.x) ** 2).sum(1) + 1e-30
+                    jumps[kind] += (jump - jumps[kind]) * (1 if turn < len(jumps) else 0.2)
+                taken = np.flatnonzero(random.random(chains) < chance)
+                points[taken] = there[taken]
                 path.append(np.column_stack([points.x, points.parts.sum(1), chance]))
                 clock.show(max(turn / (warmup + draws), clock.spent))
                 clock.save(state)
@@ -107,7 +113,7 @@ def _propose(
     target: Target, here: Points, stride: float, damping: float, random: np.random.Generator
 ) -> tuple[Points, Floats]:
     """The proposals, and the chance of accepting each."""
-    share = (stride * np.exp(random.uniform(-0.7, 0.7, (len(here.x), 1)))).clip(max=1)
+    share = (stride * np.exp(random.uniform(-1.2, 0.8, (len(here.x), 1)))).clip(max=1)
     scale = np.sqrt(share * (2 - share))
     floor = target.believed + target.vague + damping * np.eye(len(target.low))
 

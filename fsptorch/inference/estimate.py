@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -17,6 +18,9 @@ from fsptorch.model.learned import Learned
 from fsptorch.model.network import Model
 from fsptorch.model.prior import Z95, Prior
 from fsptorch.protocol.cells import Cells
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _DRAWS = 128
 _HALVINGS = 8
@@ -210,6 +214,13 @@ class Fit:
         )
         draws, mean, square = map(torch.from_numpy, (np.exp(logs), centre, (spread + spread.T) / 2))
         return Prior({self.free: Learned(draws, mean, square, cells, done)})
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each parameter."""
+        import pandas as pd  # Slow to import, and only tables need it.
+
+        rows = [(n, float(self.theta[n]), self.errors[n], *self.ranges[n]) for n in self.free]
+        return pd.DataFrame(rows, columns=["parameter", "value", "error", "low", "high"])
 
     def notes(self) -> list[str]:
         """What to know before trusting the values."""

@@ -13,6 +13,7 @@ from fsptorch.inference.estimate import Fit
 from fsptorch.model.prior import Prior
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
 MOST_R_HAT, LEAST_ESS = 1.05, 100
@@ -85,6 +86,13 @@ class Posterior:
         if self.unmixed:
             return self.fit.as_prior(logs[rows], *self.fit.normal)
         return self.fit.as_prior(logs[rows], logs.mean(0), np.atleast_2d(np.cov(logs.T)))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each draw, indexed by its chain and its number."""
+        import pandas as pd  # Slow to import, and only tables need it.
+
+        rows = pd.MultiIndex.from_product([*map(range, self._x.shape[:2])], names=["chain", "draw"])
+        return pd.DataFrame({name: own.ravel() for name, own in self.draws.items()}, rows)
 
     def to_arviz(self) -> "xr.DataTree":
         """In ArviZ's groups. A parameter that varies is also given for each replicate."""

@@ -136,9 +136,8 @@ def _updated(extra: Floats, step: Floats, fall: Floats, plain: Floats) -> Floats
         fall - np.einsum("mij,mj->mi", plain, step),
         np.einsum("mij,mj->mi", extra, step),
     )
-    shrink = (np.abs((step * wanted).sum(1)) / np.abs((step * given).sum(1)).clip(min=1e-300)).clip(
-        max=1
-    )
+    less, more = np.abs((step * wanted).sum(1)), np.abs((step * given).sum(1))
+    shrink = less / np.maximum(less, more).clip(min=1e-300)
     rest, bend = wanted - shrink[:, None] * given, (fall * step).sum(1)
     unit = fall * np.where(bend > 1e-12, 1 / bend.clip(min=1e-12), 0)[:, None]
     cross = rest[:, :, None] * unit[:, None]

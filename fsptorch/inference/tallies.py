@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fsptorch.engine.operator import Ints
 from fsptorch.fsp.lattice import distinct
-from fsptorch.information.outcomes import added
+from fsptorch.fsp.snapshots import added
 from fsptorch.protocol.cells import Sample, distinct_rows
 from fsptorch.protocol.detection import Detection
 from fsptorch.protocol.view import View

@@ -16,7 +16,7 @@ from fsptorch.errors import ModelError
 from fsptorch.fsp.lattice import distinct
 from fsptorch.fsp.mixture import projected, settled
 from fsptorch.fsp.projection import StateTape
-from fsptorch.fsp.snapshots import Snapshots
+from fsptorch.fsp.snapshots import Snapshots, added
 from fsptorch.fsp.sweep import Reader, Sweep, Task
 from fsptorch.model.batch import Batch
 from fsptorch.protocol.detection import Detection
@@ -156,12 +156,6 @@ def outcomes(
         for own in np.split(group, range(size, len(group), size)):
             seen = detection.everywhere(z[own], counts, sample[own[0]])[0].flatten(1, -2)
             yield own, seen, np.arange(seen.shape[1])
-
-
-def added(z: Tensor, outcome: Ints, size: int = 0) -> Tensor:
-    """(n, outcome, column), with at least that many outcomes."""
-    sums = z.new_zeros(len(z), max(outcome.max() + 1, size), z.shape[2])
-    return sums.index_add_(1, torch.from_numpy(outcome).to(z.device), z)
 
 
 def _loss(

@@ -54,12 +54,6 @@ _OPERATORS: dict[type, Callable[..., Tensor]] = {
     ast.Pow: operator.pow,
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
 }
 _HELP = "Write numbers, names, + - * / ^, comparisons and functions, with * for every product."
 
@@ -85,7 +79,7 @@ class Expression:
         parser = _Parser(self.text, self.functions)
         object.__setattr__(self, "_formula", parser.formula(parser.tree, 0))
         object.__setattr__(self, "names", tuple(parser.variables))
-        object.__setattr__(self, "jumps", bool(parser.called & {"<", "floor", "ceil"}))
+        object.__setattr__(self, "jumps", bool(parser.called & {"<", "floor", "ceil", "piecewise"}))
 
     def __call__(self, lookup: Lookup, apply: Apply = operator.call) -> Tensor:
         """Evaluate elementwise, with `lookup(name)` giving each variable's float64 tensor.
@@ -164,15 +158,16 @@ class _Parser:
                 return _apply(_OPERATORS[type(op)], parts(operand))
             case ast.BinOp(left=left, op=op, right=right):
                 return _apply(_OPERATORS[type(op)], parts(left, right))
-            case ast.Compare(left=left, ops=ops, comparators=rest):
+            case ast.Compare(left=left, ops=ops, comparators=rest) if len(ops) < 10:
                 self.called.add("<")
-                return _apply(_chain([_OPERATORS[type(op)] for op in ops]), parts(left, *rest))
+                tests = map(_compared, ops, sides := parts(left, *rest), sides[1:])
+                return reduce(lambda a, b: _apply(operator.mul, [a, b]), tests)
             case ast.Call(func=ast.Name(id=placeholder), args=args, keywords=[]):
                 name = self.words[int(placeholder[1:])][0]
                 self.called.add(name)
                 if name in self.functions and args:
                     return _apply(self.functions[name], parts(*args))
-                return _apply(_function(name, len(args)), parts(*args))
+                return _call(name, parts(*args))
         raise InputError(f"this is not arithmetic. {_HELP}")
 
     def _leaf(self, word: re.Match[str]) -> _Formula:
@@ -190,20 +185,55 @@ def _apply(function: Callable[..., Tensor], arguments: list[_Formula]) -> _Formu
     return lambda lookup, apply: apply(function, *[each(lookup, apply) for each in arguments])
 
 
-def _chain(tests: list[Callable[..., Tensor]]) -> Callable[..., Tensor]:
-    """`a < b <= c` as 1 where all of it holds, else 0."""
-    return lambda *x: reduce(operator.and_, map(operator.call, tests, x, x[1:])).double()
+def less(a: Tensor, b: Tensor) -> Tensor:
+    """1 or 0."""
+    return (a < b).double()
 
 
-def _function(name: str, count: int) -> Callable[..., Tensor]:
+def at_most(a: Tensor, b: Tensor) -> Tensor:
+    """1 or 0."""
+    return (a <= b).double()
+
+
+def equal(a: Tensor, b: Tensor) -> Tensor:
+    """1 or 0."""
+    return (a == b).double()
+
+
+def unequal(a: Tensor, b: Tensor) -> Tensor:
+    """1 or 0."""
+    return (a != b).double()
+
+
+def piecewise(value: Tensor, condition: Tensor, otherwise: Tensor) -> Tensor:
+    """The value where the condition is not 0. What is not chosen may be NaN."""
+    return torch.where(condition.bool(), value, otherwise)
+
+
+def _compared(op: ast.cmpop, a: _Formula, b: _Formula) -> _Formula:
+    if isinstance(op, ast.NotEq):
+        return _apply(unequal, [a, b])
+    test = equal if isinstance(op, ast.Eq) else less if isinstance(op, ast.Lt | ast.Gt) else at_most
+    return _apply(test, [b, a] if isinstance(op, ast.Gt | ast.GtE) else [a, b])
+
+
+def _call(name: str, arguments: list[_Formula]) -> _Formula:
+    count = len(arguments)
+    if count > MAX_DEPTH:
+        raise InputError(f"{name} takes at most {MAX_DEPTH} arguments.")
     if name in _OF_MANY:
         if count < 2:
             raise InputError(f"{name} takes two or more arguments, not {count}.")
-        return lambda *x: reduce(_OF_MANY[name], x)
-    if name not in _OF_ONE:
-        raise InputError(
-            f"{unknown('function', name, [*_OF_ONE, *_OF_MANY])} For a product, use *."
+        return reduce(lambda a, b: _apply(_OF_MANY[name], [a, b]), arguments)
+    if name == "piecewise":
+        if count < 3 or count % 2 == 0:
+            raise InputError("write piecewise(value, condition, ..., otherwise).")
+        return _apply(
+            piecewise, [*arguments[:2], _call(name, arguments[2:]) if count > 3 else arguments[2]]
         )
+    if name not in _OF_ONE:
+        known = [*_OF_ONE, *_OF_MANY, "piecewise"]
+        raise InputError(f"{unknown('function', name, known)} For a product, use *.")
     if count != 1:
         raise InputError(f"{name} takes one argument, not {count}.")
-    return _OF_ONE[name]
+    return _apply(_OF_ONE[name], arguments)

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
+from inspect import signature
 from types import MappingProxyType
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from fsptorch.errors import InputError, located, unknown
+from fsptorch.model.events import as_events
 from fsptorch.model.expression import Apply, Expression, degree
 from fsptorch.model.extrinsic import CIR, Static
 from fsptorch.model.functions import Function
@@ -31,6 +33,7 @@ class Model:
         initial: Starting values by name (others are 0), a `StateTable`, or `Stationary`.
         odes: The rate of change of each upstream quantity, which is the same in all cells.
         extrinsic: Rates that differ between cells, each as `CIR` or `Static`.
+        events: For some times, the count that each of some species is set to then.
         functions: Python functions or `nn.Module`s that expressions may call by name.
         time_unit: A label for outputs.
 
@@ -51,6 +54,7 @@ class Model:
         initial: Mapping[str, float] | StateTable | Stationary | None = None,
         odes: Mapping[str, str] | None = None,
         extrinsic: Mapping[str, CIR | Static] | None = None,
+        events: Mapping[float, Mapping[str, str | float]] | None = None,
         functions: Mapping[str, Callable[..., Any]] | None = None,
         time_unit: str | None = None,
     ) -> None:
@@ -75,6 +79,7 @@ class Model:
                 raise InputError(
                     f'extrinsic rate "{name}" must be an ft.CIR or an ft.Static, not {law!r:.80}.'
                 )
+        self.events = MappingProxyType(as_events(events, self.species))
         self.time_unit, self.stationary = time_unit, isinstance(initial, Stationary)
         with located("initial"):
             self._set_start(initial.start if isinstance(initial, Stationary) else initial)
@@ -85,6 +90,35 @@ class Model:
             self.closure([*r.propensity.names, *(r.burst[1].names if r.burst else ())])
             for r in self.reactions
         )
+
+    @classmethod
+    def from_sbml(cls, source: Any, *, molecules: float | None = None, **changes: Any) -> "Model":
+        """Read SBML of level 2 or 3, from a file or from text.
+
+        Args:
+            source: Its path, or the text.
+            molecules: How many a unit of amount is; by default as its units say, or else 1.
+            changes: Any of the constructor's arguments. A name in `parameters`, `inputs`,
+                `definitions` or `extrinsic` takes that role, and `initial` adds to the file's.
+        """
+        return cls._imported("from_sbml", source, molecules, changes)
+
+    @classmethod
+    def from_antimony(
+        cls, source: Any, *, molecules: float | None = None, **changes: Any
+    ) -> "Model":
+        """Likewise for Antimony."""
+        return cls._imported("from_antimony", source, molecules, changes)
+
+    @classmethod
+    def _imported(
+        cls, reader: str, source: Any, molecules: float | None, changes: dict[str, Any]
+    ) -> "Model":
+        from fsptorch.model.sbml import arguments, documents  # Slow to import.
+
+        for name in changes.keys() - {*signature(cls).parameters}:
+            raise InputError(unknown("argument", name, signature(cls).parameters))
+        return cls(**arguments.arguments(getattr(documents, reader)(source), molecules, changes))
 
     def _parse(self, given: Mapping[str, Any] | None, kind: str) -> dict[str, Expression]:
         parsed = {}
@@ -107,12 +141,11 @@ class Model:
         """What differs between cells: the species, then the extrinsic rates."""
         return *self.species, *self.extrinsic
 
-    @property
-    def linear(self) -> bool:
-        """Whether every propensity is written as linear in the counts."""
+    def is_linear(self, expressions: Sequence[Expression]) -> bool:
+        """Whether they are all written as linear in the counts."""
         names = [*self.parameters, *self.inputs, *self.odes, *self.extrinsic, "t"]
         degrees: dict[str, Any] = dict.fromkeys(names, 0) | dict.fromkeys(self.species, 1)
-        found = self.evaluate([r.propensity for r in self.reactions], degrees, apply=degree)
+        found = self.evaluate(expressions, degrees, apply=degree)
         return all(degree(operator.pos, each) <= 1 for each in found)
 
     @property
@@ -146,6 +179,7 @@ class Model:
             "initial": Stationary(self._start) if self.stationary else self._start,
             "odes": {name: e.text for name, e in self.odes.items()},
             "extrinsic": dict(self.extrinsic),
+            "events": {t: {n: e.text for n, e in own.items()} for t, own in self.events.items()},
             "functions": {name: function.body for name, function in self.functions.items()},
             "time_unit": self.time_unit,
         }
@@ -229,7 +263,11 @@ class Model:
         """Refuse a species that can never be present, if another differs from it only in case."""
         for name, changes in zip(self.species, self.stoichiometry.T, strict=True):
             bursts = any(r.burst and r.burst[0] == name for r in self.reactions)
-            absent = changes.max() <= 0 and not bursts and name not in self.initial.counts
+            absent = (
+                changes.max() <= 0
+                and not (bursts or self.events)
+                and name not in self.initial.counts
+            )
             for twin in self.species if absent else ():
                 if twin != name and twin.lower() == name.lower():
                     raise InputError(
@@ -248,6 +286,13 @@ class Model:
     def __repr__(self) -> str:
         values = ", ".join(f"{name} = {value:g}" for name, value in self.parameters.items())
         laws = [f"{name} ~ {law}" for name, law in self.extrinsic.items()]
+        laws += [f"{name} = {e.text}" for name, e in self.definitions.items()]
+        laws += [f"d{name}/dt = {e.text}" for name, e in self.odes.items()]
+        laws += [
+            f"at t = {t:g}, {n} becomes {e.text}"
+            for t in self.events
+            for n, e in self.events[t].items()
+        ]
         return "\n  ".join(
             [f"Model of {', '.join(self.species)}", *self._texts, *laws, values]
         ).rstrip()

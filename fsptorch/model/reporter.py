@@ -48,7 +48,13 @@ def dual_reporter(model: Model, shared: Sequence[str] = ()) -> Model:
     }
     start = _paired(model, copies)
     initial = Stationary(start) if model.stationary else start
-    return model.replace(reactions=reactions, definitions=definitions, initial=initial)
+    events = {
+        time: {copy.get(n, n): renamed(e.text, copy) for copy in copies for n, e in changes.items()}
+        for time, changes in model.events.items()
+    }
+    return model.replace(
+        reactions=reactions, definitions=definitions, initial=initial, events=events
+    )
 
 
 def _written(reaction: Reaction, names: Mapping[str, str]) -> str:

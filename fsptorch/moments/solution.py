@@ -3,29 +3,38 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fsptorch.dynamics.crew import Listeners
+from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.gradient import Tape
+from fsptorch.dynamics.jets import Scope
 from fsptorch.dynamics.reversal import Loss
 from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.operator import Ints
 from fsptorch.errors import InputError, UnsuitedError
+from fsptorch.model.network import Model
 from fsptorch.model.values import as_texts
 from fsptorch.moments.method import MAX_ORDER
 from fsptorch.moments.monomials import Basis, expansion, power
 from fsptorch.moments.sweep import Solver
 from fsptorch.protocol.experiment import Experiment, readout
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 @dataclass(frozen=True, eq=False)
 class MomentSolution:
     """The moments at each of an experiment's times. Each result is (*batch, time).
 
-    Wherever a species is asked for, a sum such as "nuc + cyto" will do.
+    Wherever a species is asked for, a sum such as "nuc + cyto" will do. A mean or a variance may
+    also be that of a definition which is linear in the species.
 
     Attributes:
         species: The model's species.
@@ -41,14 +50,56 @@ class MomentSolution:
     _basis: Basis
     _cumulants: Tensor
     _higher: Callable[[Ints, int], tuple[Solver, Tensor]]
+    _model: Model
+    _given: Callable[[], Scope]
 
     def mean(self, species: str) -> Tensor:
         """The mean."""
-        return self.cumulant(species)
+        if not (line := self._line(species)):
+            return self.cumulant(species)
+        return sum((w * self.mean(name) for name, w in line[1].items()), line[0])
 
     def variance(self, species: str) -> Tensor:
         """The variance."""
-        return self.cumulant(species, species).clamp_min(0)
+        if not (line := self._line(species)):
+            return self.cumulant(species, species).clamp_min(0)
+        pairs = product(line[1].items(), repeat=2)
+        return sum(
+            (v * w * self.cumulant(a, b) for (a, v), (b, w) in pairs), 0 * line[0]
+        ).clamp_min(0)
+
+    def _line(self, name: str) -> tuple[Tensor, dict[str, Tensor]] | None:
+        """A definition's constant, and its weight on each species."""
+        model = self._model
+        if not isinstance(name, str) or name not in model.definitions:
+            return None
+        formula, reads = model.definitions[name], model.closure([name])
+        if not model.is_linear([formula]) or reads & {*model.extrinsic}:
+            raise UnsuitedError(f'"{name}" is not linear in the species. Solve with ft.FSP().')
+        names, scope = [each for each in self.species if each in reads], self._given()
+        units = scope["t"].new_tensor(np.eye(len(names), len(names) + 1, 1))
+        values = (
+            model.evaluate([formula], scope | dict(zip(names, units, strict=True)))[0]
+            + 0 * scope["t"]
+        )
+        constant, *others = values.reshape(*self._cumulants.shape[:-1], -1).unbind(-1)
+        return constant, {each: value - constant for each, value in zip(names, others, strict=True)}
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The means and variances: a row for each batch member, time and species."""
+        import pandas as pd  # Slow to import, and only tables need it.
+
+        times = self.times.reshape(-1).tolist()
+        members = range(self._cumulants[..., 0].numel() // len(times))
+        rows = pd.MultiIndex.from_product(
+            [members, times, self.species], names=["member", "time", "species"]
+        )
+        columns = {
+            f.__name__: torch.stack([*map(f, self.species)], -1).numpy(force=True).ravel()
+            for f in (self.mean, self.variance)
+        }
+        frame = pd.DataFrame(columns, rows).reset_index()
+        return frame if self._cumulants.ndim > 1 + self.times.ndim else frame.drop(columns="member")
 
     def covariance(self, one: str, other: str) -> Tensor:
         """The covariance."""
@@ -105,7 +156,15 @@ def solve_moments(problem: Setup, experiment: Experiment) -> MomentSolution:
     )
     times = cumulants.new_tensor(experiment.times)
     return MomentSolution(
-        species, times, equations.size - 1, approximation, equations.seen, cumulants, higher
+        species,
+        times,
+        equations.size - 1,
+        approximation,
+        equations.seen,
+        cumulants,
+        higher,
+        problem.model,
+        partial(Drive.readings, problem, experiment),
     )
 
 

@@ -41,6 +41,8 @@ class Solver:
         thorough: bool = False,
     ) -> None:
         assert isinstance(problem.method, MomentMethod)
+        if any(time <= max(e.times) for time in problem.model.events for e in experiments):
+            raise UnsuitedError("moments cannot follow an event that sets a species. Use ft.FSP().")
         self.method, self.tree = problem.method, Tree(problem.model, experiments)
         check_size(comb(len(matrix) + order, order))
         like, highest = (

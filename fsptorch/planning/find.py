@@ -29,6 +29,7 @@ from fsptorch.planning.strategies import Annealing, Climb, Strategy, scattered
 from fsptorch.planning.training import DesignObjective
 from fsptorch.progress import Progress
 
+SECONDS = 60
 _SAMPLES = 16
 _FRESH = 64
 _REFINEMENTS = 40
@@ -98,7 +99,7 @@ def search(
     )
     hidden, seed = None if progress and crew.leads else True, (question.seed, crew.rank)
     with tqdm(total=100, unit="%", disable=hidden, leave=False) as bar, crew.together():
-        budget = Progress(seconds or (None if steps else 60), path, identity, bar)
+        budget = Progress(seconds or (None if steps else SECONDS), path, identity, bar)
         judge = Judge(bench, question, scattered(bench, 24, (question.seed,)))
         climb, interrupted = Climb(judge, budget, seed, crew.size, steps, bench.plain()), True
         with suppress(KeyboardInterrupt):

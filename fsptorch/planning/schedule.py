@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ from fsptorch.model.values import Variable
 from fsptorch.planning.designs import Designs
 from fsptorch.protocol.experiment import Experiment
 from fsptorch.protocol.signals import Decaying, Signal
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SLIPS = 12  # Mistimed copies of the schedule.
 _COLUMNS = "experiment", "time", "action", "what", "level", "cells"
@@ -89,6 +92,12 @@ class Schedule(Prospect):
             seen.add(culture)
         rows.sort(key=lambda row: (row[1], row[0], row[2] != "sample"))
         return [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """`rows` as a table."""
+        import pandas as pd  # Slow to import, and only tables need it.
+
+        return pd.DataFrame(self.rows())
 
     def to_csv(self) -> str:
         """The rows. Its only texts are names, which no spreadsheet takes for formulas."""

@@ -113,12 +113,10 @@ class Cells:
         keys = [
             key for key in ("condition", "replicate") if any(getattr(s, key) for s in self.samples)
         ]
-        frames = []
+        taken, frames = {name for sample in self.samples for name in sample.experiment.observe}, []
         for sample in self.samples:
-            view, columns = (
-                sample.experiment.observe,
-                {k: getattr(sample, k) for k in (*keys, "time")},
-            )
+            view = sample.experiment.observe
+            columns = {key + "_" * (key in taken): getattr(sample, key) for key in (*keys, "time")}
             for name, values, continuous in zip(
                 view, sample.values.T, view.continuous, strict=True
             ):

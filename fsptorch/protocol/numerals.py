@@ -34,7 +34,7 @@ def decimal_mark(cells: Iterable[str], either: bool) -> tuple[str, str]:
         mark = max(".,", key=cell.rfind)
         if _EITHER_WAY.fullmatch(cell):
             doubtful = doubtful or cell * (mark == "," or either)
-        elif cell.count(mark) == 1:
+        elif cell.count(mark) == 1 and math.isfinite(parse_number(cell, mark)):
             return mark, ""
     return ".", doubtful
 

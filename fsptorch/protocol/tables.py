@@ -6,42 +6,25 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import charset_normalizer
 import numpy as np
 
 from fsptorch.engine.operator import Floats, Ints, Mask
-from fsptorch.errors import InputError, LimitError, unknown
+from fsptorch.errors import InputError, unknown
+from fsptorch.files import read_bytes, read_text
 from fsptorch.protocol.numerals import decimal_mark, is_missing, parse_number
 
 if TYPE_CHECKING:
     import pandas as pd
 
-MAX_BYTES = 1000 * 2**20
 _PREAMBLE = 50  # Rows in which the header is looked for.
+_SAMPLED = 1000  # Rows in which other columns are asked for the decimal mark.
 _SPREADSHEETS = ".xlsx", ".xlsm", ".xls", ".ods"
 _UNIT = re.compile(r"(.*?)\s*[(\[]([^()\[\]]*)[)\]]")
 Fits = Callable[[str], object]
-
-
-def read_text(path: Path) -> str:
-    """A text file's content, whatever its encoding."""
-    text = charset_normalizer.from_bytes(_content(path)).best()
-    if text is None:
-        raise InputError("this is not a text file. Save a table as CSV, and a study as plain text.")
-    return str(text)
-
-
-def _content(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise LimitError(f"the file is larger than the limit of {MAX_BYTES // 2**20} MiB.")
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"the file cannot be read: {error.strerror}.") from None
 
 
 @dataclass(frozen=True)
@@ -144,8 +127,10 @@ class Table:
         """(row, column). A cell that is empty or says so is NaN; any other must be a number."""
         found = np.empty((len(self.cells), len(columns)))
         texts = {c: self.distinct(c) for c in columns if self.cells[c].dtype.kind not in "iuf"}
-        written = (cell for cells, _ in texts.values() for cell in cells if isinstance(cell, str))
-        mark, doubtful = decimal_mark(written, self.separator == ";" and len(self.header) > 1)
+        own = (cell for cells, _ in texts.values() for cell in cells if isinstance(cell, str))
+        written = chain(own, (str(cell) for c in self.cells for cell in self.cells[c][:_SAMPLED]))
+        either = self.separator == ";" and len(self.header) > 1
+        mark, doubtful = decimal_mark(written if self.separator else own, either)
         for place, column in enumerate(columns):
             if column in texts:
                 found[:, place] = self._parsed(column, mark, doubtful, *texts[column])
@@ -272,7 +257,7 @@ def _from_workbook(
 
     try:
         sheets = pd.read_excel(
-            io.BytesIO(_content(path)),
+            io.BytesIO(read_bytes(path)),
             None,
             header=None,
             dtype=object,

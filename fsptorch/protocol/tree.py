@@ -72,15 +72,15 @@ class Tree:
 
     def _add(self, model: Model, experiment: Experiment) -> list[int]:
         switches = {t for steps in experiment.inputs.values() for t in steps.breaks}
-        ahead = sorted(switches - {experiment.start}, reverse=True)
+        ahead = sorted(switches - {experiment.start} | {*model.events}, reverse=True)
         key = experiment.start, experiment.levels(model, experiment.pieces(experiment.start))
         stretch = self._roots.setdefault(key, Stretch(*key, experiment))
         numbers = {}
         for time in sorted(experiment.times):
-            # The state is continuous, so a snapshot at a switch belongs to the stretch before it.
-            while ahead and ahead[-1] < time:
+            # A snapshot at a switch belongs to the stretch before it, unless an event comes first.
+            while ahead and (ahead[-1] < time or (ahead[-1] == time and time in model.events)):
                 key = ahead[-1], experiment.levels(model, experiment.pieces(ahead.pop()))
-                if key[1] != stretch.levels:
+                if key[1] != stretch.levels or key[0] in model.events:
                     stretch.hold(experiment, key[0])
                     stretch = stretch.branches.setdefault(key, Stretch(*key, experiment))
             stretch.hold(experiment, time)

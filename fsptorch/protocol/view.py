@@ -30,7 +30,9 @@ class View(tuple[str, ...]):
         if isinstance(observe, View):
             return observe
         given = observe if isinstance(observe, Mapping) else {}
-        view = cls(as_texts(list(given) if given or observe is None else observe, "observe"))
+        view = cls(
+            as_texts([*given] if observe is None or observe is given else observe, "observe")
+        )
         view.chains = tuple(_as_chain(given.get(name), name) for name in view)
         return view
 

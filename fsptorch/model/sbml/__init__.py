@@ -1,0 +1,1 @@
+"""Models from SBML and Antimony. What cannot be carried over is refused by name."""

@@ -1,0 +1,55 @@
+"""What is known of an SBML model so far."""
+
+from fsptorch.model.expression import Expression
+from fsptorch.model.sbml.symbols import Symbols
+
+
+class Draft:
+    """The model that is being made.
+
+    Attributes:
+        moved: The variables that events set.
+        rated: The rate rules, by variable.
+        changing: The species that reactions change.
+        counts: Those, and the ones that events set.
+        laws: Each reaction's rate, which a formula may read.
+    """
+
+    def __init__(self, symbols: Symbols) -> None:
+        self.symbols, self.model = symbols, symbols.model
+        self.parameters: dict[str, float] = {}
+        self.definitions: dict[str, str] = {}
+        self.odes: dict[str, str] = {}
+        self.initial: dict[str, float] = {}
+        self.events: dict[float, dict[str, str]] = {}
+        self.laws: dict[str, str] = {}
+        model = self.model
+        self.moved = {
+            a.getVariable() for e in model.getListOfEvents() for a in e.getListOfEventAssignments()
+        }
+        self.rated = {rule.getVariable(): rule for rule in model.getListOfRules() if rule.isRate()}
+        reacting = {
+            reference.getSpecies()
+            for r in model.getListOfReactions()
+            for reference in [*r.getListOfReactants(), *r.getListOfProducts()]
+        }
+        self.changing = {
+            s.getId()
+            for s in model.getListOfSpecies()
+            if s.getId() in reacting and not s.getBoundaryCondition()
+        }
+        self.counts = self.changing | {
+            s.getId() for s in model.getListOfSpecies() if s.getId() in self.moved
+        }
+
+    def fixed(self, text: str) -> bool:
+        """Whether a formula keeps its first value."""
+        varying = {"t", *self.counts, *self.moved, *self.rated, *self.symbols.reactions_read}
+        return all(
+            name not in varying and (name not in self.symbols.rules or self._fixed_rule(name))
+            for name in Expression(text).names
+        )
+
+    def _fixed_rule(self, name: str) -> bool:
+        self.symbols.value(name)  # Refuses a circle.
+        return self.fixed(self.symbols.text(self.symbols.rules[name]))

@@ -1,0 +1,1 @@
+"""Simulated cells: snapshots from a solution, and exact sample paths."""

@@ -1,0 +1,183 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+from scipy import optimize, stats
+
+import fsptorch as ft
+from tests import published
+from tests.catalogue import immigration, telegraph
+
+AT_REST = immigration(initial=ft.Stationary())
+ONCE = ft.Experiment([0], 40, ["X"])
+DATA = ft.simulate(AT_REST, ONCE)
+TOTAL = DATA.samples[0].values.sum()
+GAMMA = {"k": torch.distributions.Gamma(torch.tensor(3.0).double(), 0.5)}
+
+
+def test_the_poisson_mean_with_its_error_profile_and_criteria():
+    found = ft.fit(AT_REST, DATA, free=["k"])
+    mean, error = TOTAL / 40, TOTAL**-0.5
+    assert found.converged
+    assert found.theta["k"].item() == pytest.approx(mean, rel=0.02 * error)
+    assert found.errors["k"] == pytest.approx(error, rel=1e-3)
+    best = stats.poisson.logpmf(DATA.samples[0].values, mean).sum()
+    assert (found.aic, found.bic) == pytest.approx((2 - 2 * best, np.log(40) - 2 * best), abs=1e-3)
+
+    def excess(k):
+        return 40 * (k - mean) - TOTAL * np.log(k / mean) - 1.9207
+
+    exact = optimize.brentq(excess, 1, mean), optimize.brentq(excess, mean, 99)
+    assert ft.profile(found)["k"].range == pytest.approx(exact, rel=1e-3)
+
+
+def test_a_prior_and_bounds():
+    found = ft.fit(AT_REST, DATA, GAMMA, free=["k"])
+    assert found.theta["k"].item() == pytest.approx((3 + TOTAL) / 40.5, rel=1e-3)
+    for options in {"bounds": {"k": (0, 7)}}, {"prior": {"k": torch.distributions.Uniform(1, 7)}}:
+        bounded = ft.fit(AT_REST, DATA, free=["k"], **options)
+        assert (bounded.theta["k"].item(), bounded.at_bounds) == (pytest.approx(7), ["k"])
+
+
+@pytest.mark.parametrize("start", [100, 1, 0.2])
+def test_a_far_start_finds_the_optimum(start):
+    data = ft.simulate(immigration(1000), ft.Experiment([0.5, 3], 50, ["X"]))
+    near, far = (ft.fit(immigration(k), data, starts=1) for k in (1000, start))
+    assert far.log_likelihood == pytest.approx(near.log_likelihood, abs=1e-2)
+
+
+def test_a_bad_start_is_reported_and_the_rest_go_on():
+    model = ft.Model(
+        [" -> X; k * (3 - c)", "X -> ; s * X"], {"k": 5, "c": 1, "s": 1}, initial=ft.Stationary()
+    )
+    starts = {"k": [5, 5, 1e12], "c": [1, 4, 1]}
+    found = ft.fit(
+        model,
+        DATA,
+        free=["k", "c"],
+        starts=starts,
+        bounds={"k": (1, 1e12)},
+        method=ft.FSP(max_states=2000),
+    )
+    assert [start.status for start in found.starts][:2] == ["converged", "failed"]
+    assert "negative" in found.starts[1].reason
+    assert (found.theta["k"] * (3 - found.theta["c"])).item() == pytest.approx(TOTAL / 40, rel=1e-3)
+    with pytest.raises(ft.LimitError, match=r"row 2 .* stationary start"):
+        ft.fit(immigration(), DATA)
+
+
+def test_what_cannot_be_learned_is_named():
+    found = ft.fit(AT_REST, DATA, starts=1)
+    assert found.unlearnable == ["k and g cannot be told apart: only k / g can be learned."]
+    assert ft.profile(found, ["g"])["g"].range == (0, np.inf)
+
+
+def test_many_data_sets_as_if_alone():
+    datasets = ft.simulate(telegraph(), ft.Experiment([10, 40], 200, ["RNA"]), datasets=5)
+    fits = ft.fit_each(telegraph(), datasets, free=["k_off", "k_r"])
+    alone = ft.fit(telegraph(), datasets[3], free=["k_off", "k_r"], starts=1)
+    assert fits[3].log_likelihood == pytest.approx(alone.log_likelihood, abs=1e-3)
+    assert len({round(fit.log_likelihood) for fit in fits}) > 3
+
+
+def test_the_sampler_against_a_conjugate_case(tmp_path):
+    few = ft.simulate(immigration(0.1, initial=ft.Stationary()), ft.Experiment([0], 10, ["X"]))
+    posterior = ft.sample_posterior(
+        ft.fit(AT_REST, few, GAMMA, free=["k"]), 150, chains=32, warmup=15
+    )
+    exact = stats.gamma(3 + few.samples[0].values.sum(), scale=1 / 10.5)
+    assert stats.kstest(posterior.draws["k"].ravel(), exact.cdf).statistic < 0.03
+    assert not posterior.unmixed
+    posterior.save(tmp_path / "draws.nc")
+    with xr.open_dataset(tmp_path / "draws.nc", group="posterior") as saved:
+        assert saved["k"].dims == ("chain", "draw")
+        np.testing.assert_array_equal(saved["k"], posterior.draws["k"])
+
+
+def test_chains_resume_and_say_when_they_have_not_mixed(tmp_path):
+    found, options = ft.fit(AT_REST, DATA, free=["k"]), {"chains": 2, "warmup": 3}
+    short = ft.sample_posterior(found, 5, **options, checkpoint=tmp_path / "chains")
+    assert repr(short).startswith("The chains have not mixed for k")
+    resumed = ft.sample_posterior(found, 9, **options, checkpoint=tmp_path / "chains")
+    assert torch.equal(resumed.draws["k"], ft.sample_posterior(found, 9, **options).draws["k"])
+    with pytest.raises(ft.InputError, match="another run"):
+        ft.sample_posterior(
+            ft.fit(AT_REST, DATA, GAMMA, free=["k"]), 9, **options, checkpoint=tmp_path / "chains"
+        )
+
+
+def test_replicates_widen_the_error_to_that_of_their_mean():
+    days = ft.Replicates({"k": 0.3})
+    data = ft.simulate(AT_REST, [ft.Experiment([0], 3000, ["X"])] * 8, replicates=days)
+    found, logs = (
+        ft.fit(AT_REST, data, free=["k"], replicates=days),
+        np.log([s.values.mean() for s in data.samples]),
+    )
+    spread = np.sqrt((2 * 0.09 + 8 * logs.var()) / 9)
+    assert found.theta["k"].log().item() == pytest.approx(logs.mean(), abs=3e-3)
+    assert (found.spread["k"], found.errors["k"]) == pytest.approx(
+        (spread, spread / 8**0.5), rel=0.01
+    )
+    assert not ft.check_fit(found).misfits
+    assert ft.check_fit(ft.fit(AT_REST, data, free=["k"])).misfits
+
+
+@pytest.mark.parametrize(("spread", "days"), [(1e-3, 1), (0.03, 5)])
+def test_a_design_buys_days_when_they_differ(spread, days):
+    replicates = ft.Replicates({"k": spread}, cost=1000, budget=7000)
+    best = ft.rank(AT_REST, ONCE, free=["k"], replicates=replicates).best
+    variances = [(spread**2 + 1 / (10 * (7000 // n - 1000))) / n for n in range(1, 7)]
+    assert best.settings[0]["replicates"] == 1 + np.argmin(variances) == days
+    assert best.information.item() == pytest.approx(1 / min(variances), rel=1e-4)
+    assert days * (best.experiments[0].cells[0] + 1000) <= 7000
+
+
+def test_a_fit_is_the_next_prior_and_counts_once():
+    first, more = ft.fit(AT_REST, DATA, free=["k"]), ft.simulate(AT_REST, ONCE, seed=1)
+    best = ft.rank(AT_REST, ONCE, first.prior, free=["k"]).best
+    assert best.knowledge.prior[0].item() == pytest.approx(TOTAL, rel=1e-2)
+    assert np.exp(best.score) == pytest.approx(2 * TOTAL, rel=1e-2)
+    second, both = (
+        ft.fit(AT_REST, more, first.prior, free=["k"]),
+        ft.fit(AT_REST, [DATA, more], free=["k"]),
+    )
+    assert second.ranges["k"] == pytest.approx(both.ranges["k"], rel=2e-3)
+    with pytest.raises(ft.InputError, match="twice"):
+        ft.fit(AT_REST, DATA, second.prior, free=["k"])
+    with pytest.raises(ft.InputError, match="twice"):
+        ft.rank(AT_REST, ONCE, first.prior, free=["k"], earlier=DATA.experiments)
+
+
+@pytest.mark.parametrize("method", [ft.FSP(), ft.Gaussian()])
+def test_a_wrong_model_is_caught_and_a_right_one_is_not(method):
+    bursty = ft.Model([" -> geometric(3) X; k", "X -> ; g * X"], {"k": 3, "g": 1})
+    datasets = ft.simulate(bursty, ft.Experiment([1, 4], 300, ["X"]), datasets=20)
+    assert (
+        sum(bool(ft.check_fit(f).misfits) for f in ft.fit_each(bursty, datasets, method=method))
+        <= 1
+    )
+    wrong = ft.check_fit(ft.fit(immigration(), datasets[0], method=method, starts=1))
+    assert wrong.verdict.startswith("The model does not fit: 2 of 2")
+
+
+def test_a_stray_cell_is_named_by_its_row():
+    frame = pd.concat([DATA.to_frame(), pd.DataFrame({"time": [0], "X": [90]})], ignore_index=True)
+    data = ft.read_cells(frame, counts=["X"])
+    found = ft.fit(AT_REST, data, free=["k"], outliers=0.02)
+    assert ft.check_fit(found).rarest[0][0] == "row 40 (t = 0; X = 90)"
+    assert found.theta["k"].item() == pytest.approx(TOTAL / 40, rel=3e-3)
+
+
+def test_validation_tells_a_sound_design_from_a_weak_one():
+    sound = ft.validate(immigration(), ft.Experiment([0.5, 3], 100, ["X"]), datasets=300)
+    frame = sound.to_frame()
+    np.testing.assert_allclose(frame.found, frame.expected, rtol=0.15)
+    np.testing.assert_allclose(frame.coverage, 0.95, atol=0.04)
+    assert not sound.doubtful
+    assert ft.validate(immigration(), ft.Experiment([3, 4], 3, ["X"]), datasets=60).doubtful
+
+
+def test_stl1_is_fitted_better_than_published(outside):
+    found = ft.fit(published.STL1, published.stl1_cells(outside("smfish")), starts=1, iterations=6)
+    assert found.log_likelihood > -24761
