@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fsptorch as ft
-from fsptorch.app import command
+from fsptorch.app import output
 from fsptorch.app.signals import read_signal
 from fsptorch.app.study import Study
 from tests.catalogue import birth_death
@@ -145,7 +145,7 @@ def test_an_interrupted_run_spares_an_earlier_result(run, tmp_path, monkeypatch)
 
     run(STUDY)
     before = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
-    monkeypatch.setattr(command, "render", interrupt)
+    monkeypatch.setattr(output, "render", interrupt)
     assert run(STUDY, "--seed", "4")[0] != 0
     assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
 

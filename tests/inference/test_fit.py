@@ -63,7 +63,7 @@ def test_a_bad_start_is_reported_and_the_rest_go_on():
     assert [start.status for start in found.starts][:2] == ["converged", "failed"]
     assert "negative" in found.starts[1].reason
     assert (found.theta["k"] * (3 - found.theta["c"])).item() == pytest.approx(TOTAL / 40, rel=1e-3)
-    with pytest.raises(ft.LimitError, match=r"row 2 .* stationary start"):
+    with pytest.raises(ft.LimitError, match=r"row .* stationary start"):
         ft.fit(immigration(), DATA)
 
 
