@@ -162,7 +162,7 @@ def plot_ellipse(
         raise InputError("give matrices with a row for each name in `free`, and a pair of those.")
     rows = [list(free).index(as_selection(n, "pair", "parameter", free)[0]) for n in pair]
     spread = covariance(matrices.reshape(-1, len(free), len(free)))[:, rows][:, :, rows]
-    style = {"color": BLUE, "linewidth": 1, **style}
+    style = {"color": BLUE, **style}
     for outline in _outlines(spread):
         ax.plot(*outline, **style)
         style.pop("label", None)

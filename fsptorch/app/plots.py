@@ -140,7 +140,7 @@ def pairs(
             )
         for matrices, colour in zip(known.values(), colours, strict=True):
             alpha = max(0.4, 1 / len(matrices))
-            plot_ellipse(matrices, free, (free[i], free[j]), panel, color=colour, alpha=alpha)
+            plot_ellipse(matrices, free, (free[i], free[j]), panel, color=colour, alpha=alpha, lw=1)
         if not panel.has_data():
             panel.text(0.5, 0.5, "unbounded", ha="center", transform=panel.transAxes)
             panel.set(xticks=[], yticks=[])

@@ -51,7 +51,7 @@ class Magnus(Stepper):
     def step(self, request: Request) -> Outcome:
         """Attempt the step."""
         assert request.window is not None
-        size, span = len(request.z), request.offsets
+        size, span = len(request.z), request.offsets[request.last]
         operator = request.window.at(span[:, None] * _MIDDLES)
         chains = request.z[None].repeat(len(_PARTS), 1, 1, 1)
         products = np.zeros(size, np.int64)
@@ -65,4 +65,4 @@ class Magnus(Stepper):
         z, error = torch.tensordot(chains.new_tensor(_WEIGHTS), chains, 1)
         # The estimate is of order 6, and the result far better.
         accurate, reach = judge(request, error, z, lambda e: e**0.75, 7)
-        return Outcome(z, accurate, reach, products)
+        return Outcome(z[request.owner], accurate, reach, products)

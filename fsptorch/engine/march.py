@@ -108,10 +108,14 @@ class March:
         )
         if self.varying is None:
             return outlook
-        clear, halt = self.varying.clear(live, self.clock[live])
         # A stop that is as good as at the fence is reached by the same step.
-        clear = np.where(
-            ahead[:, 0] <= clear + self.varying.nudge, np.maximum(clear, ahead[:, 0]), clear
+        clear, halt = (
+            np.where(
+                ahead <= own[:, None] + self.varying.nudge,
+                np.maximum(own[:, None], ahead),
+                own[:, None],
+            ).max(1)
+            for own in self.varying.clear(live, self.clock[live])
         )
         return replace(outlook, clear=clear, halt=halt, rate=self.varying.rate[live])
 

@@ -111,7 +111,7 @@ def test_tables_and_earlier_experiments(tmp_path):
         ("[design]", "[desing]", 'Did you mean "design"'),
         ("[model]", "[model", "not valid TOML.* line 5"),
         ("k = 10,", 'k = "ten",', "model.parameters.k: this should be a valid number"),
-        ('observe = ["RNA"]', "", "observe: this is missing"),
+        ('observe = ["RNA"]', "", "does not say what is measured"),
         ("2 * dt", "2 * Dt", 'times: .* Did you mean "dt"'),
         ("2 * dt", "1 / (dt - 1)", "design dt = 0.5, off = 1: times has -2"),
         ('"off"', "1", 'no experiment uses "off"'),

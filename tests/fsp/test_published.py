@@ -15,7 +15,7 @@ def test_stl1_distributions(stl1):
     solution = ft.solve(published.STL1, ft.Experiment(published.STL1_TIMES))
     assert total_error(solution.marginal("RNA").numpy(), stl1) < 1e-6
     np.testing.assert_allclose(solution.mean("RNA"), stl1 @ np.arange(stl1.shape[1]), rtol=1e-5)
-    assert solution.integrator.startswith("Radau")
+    assert solution.integrator.startswith("Extrapolation")
 
 
 def test_dusp1_distributions():

@@ -222,7 +222,7 @@ def test_a_seed_repeats_and_an_interrupted_search_resumes(tmp_path, monkeypatch)
     rest = run(checkpoint=tmp_path / "kept")
     assert part.interrupted and not rest.interrupted and part.score < whole.score
     assert rest.experiments == whole.experiments and rest.scored < whole.scored
-    with pytest.raises(ft.InputError, match="checkpoint of another search"):
+    with pytest.raises(ft.InputError, match="checkpoint of another run"):
         run(checkpoint=tmp_path / "kept", free=["k"])
     (tmp_path / "notes").write_text("mine")
     with pytest.raises(ft.InputError, match="not a checkpoint"):

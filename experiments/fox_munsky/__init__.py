@@ -1,0 +1,1 @@
+"""Fox and Munsky (2019): every figure, and Table 2."""
