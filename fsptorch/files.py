@@ -26,4 +26,4 @@ def read_bytes(path: Path) -> bytes:
             raise LimitError(f"the file is larger than the limit of {MAX_BYTES // 2**20} MiB.")
         return path.read_bytes()
     except OSError as error:
-        raise InputError(f"the file cannot be read: {error.strerror}.") from None
+        raise InputError(f"the file {path.name} cannot be read: {error.strerror}.") from None

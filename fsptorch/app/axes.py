@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import UnionType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -39,6 +40,11 @@ def given_or_new(ax: Axes | None) -> Axes:
     return ax
 
 
+def _check(given: object, kind: type | UnionType, what: str) -> None:
+    if not isinstance(given, kind):
+        raise InputError(f"expected {what}, not {given!r:.80}.")
+
+
 def plain(text: object) -> str:
     """A user's text, in which $ does not begin a formula."""
     return str(text).replace("$", r"\$")
@@ -48,6 +54,7 @@ def plot_distribution(solution: Solution, species: str, ax: Axes | None = None) 
     """The distribution of a species at each time, from dark to light."""
     from matplotlib import colormaps
 
+    _check(solution, Solution | MomentSolution, "the result of ft.solve")
     p, times = solution.marginal(species).numpy(force=True), solution.times.reshape(-1).tolist()
     if p.size != len(times) * p.shape[-1]:
         raise InputError("this solution holds a batch. Solve for one set of parameters.")
@@ -73,6 +80,7 @@ def plot_distribution(solution: Solution, species: str, ax: Axes | None = None) 
 
 def plot_mean(solution: Solution | MomentSolution, species: str, ax: Axes | None = None) -> Axes:
     """The mean of a species over time, in a band of one standard deviation each way."""
+    _check(solution, Solution | MomentSolution, "the result of ft.solve")
     times, ax = solution.times.reshape(-1).numpy(force=True), given_or_new(ax)
     order = np.argsort(times)
     means, spreads = (
@@ -95,6 +103,7 @@ def plot_mean(solution: Solution | MomentSolution, species: str, ax: Axes | None
 
 def plot_match(match: Match, observable: str | None = None, ax: Axes | None = None) -> Axes:
     """One sample's histogram under the fitted distribution; by default its first observable's."""
+    _check(match, Match, "one of ft.check_fit(fit).matches")
     view, ax = match.sample.experiment.observe, given_or_new(ax)
     i = view.index(as_selection(observable or view[0], "observable", "observable", view)[0])
     outcomes, which, _ = match.sample.tally
@@ -133,6 +142,7 @@ def plot_match(match: Match, observable: str | None = None, ax: Axes | None = No
 
 def plot_profile(profile: Profile, ax: Axes | None = None) -> Axes:
     """A profile likelihood, with the line that bounds the 95% range."""
+    _check(profile, Profile, 'one profile, as ft.profile(fit)["k"]')
     ax = given_or_new(ax)
     ax.plot(profile.values, profile.drop, ".-", color=BLUE)
     ax.axhline(Z95**2 / 2, color=ORANGE, linewidth=1, linestyle="--")

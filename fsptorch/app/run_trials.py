@@ -71,7 +71,7 @@ def run_validate(
     place = alone(device).device
     with located(str(path)):
         study, experiments = _prepared(path, design, fit, seed, place)
-        options = study.fit_arguments()
+        options, experiments = study.fit_arguments(), [*experiments, *study.earlier]
         options["free"] = study.file.design.free or study.file.fit.free
         options = {k: v for k, v in options.items() if k not in ("starts", "seconds", "outliers")}
         options |= {"datasets": study.file.simulate.datasets, "simulator": _simulator(study)}
@@ -161,7 +161,9 @@ def _simulator(study: Study) -> Any:
 
 def _in_words(study: Study, experiments: list[Experiment]) -> list[str]:
     counts, unit = [*Counter(experiments).items()][:_MOST_ROWS], study.model.time_unit
-    return [f"{n} times: " * (n > 1) + protocol_in_words(each, unit) for each, n in counts]
+    lines = [f"{n} times: " * (n > 1) + protocol_in_words(each, unit) for each, n in counts]
+    values = ", ".join(f"{name} = {value:.4g}" for name, value in study.model.parameters.items())
+    return [*lines, f"The cells are drawn with {values}."]
 
 
 def _reading(experiments: list[Experiment], columns: list[Any]) -> dict[str, Any]:

@@ -88,6 +88,11 @@ class Validation:
     def verdict(self) -> str:
         """In a sentence."""
         trials = f"{len(self.fits):,} simulated data sets"
+        vague = [
+            n for n, error in zip(self.truth, self._columns()["expected"], strict=True) if error > 1
+        ]
+        if vague:
+            return f"The design tells too little of {', '.join(vague)} for its errors to hold."
         if self.doubtful:
             return f"{trials} do not bear out the Fisher matrix for {', '.join(self.doubtful)}."
         return f"{trials} bear out the Fisher matrix."

@@ -87,5 +87,5 @@ def check_positive(batch: Batch, free: Sequence[str]) -> None:
     for sample, column in (batch.columns(free) <= 0).nonzero()[:1].tolist():
         raise InputError(
             f'"{free[column]}" has no logarithm {batch.describe(sample)}. '
-            "Leave it out of `free`, make it positive, or set `log` to false."
+            "Leave it out of `free`, or make it positive. A design can also set `log` to false."
         )

@@ -114,11 +114,12 @@ class Model:
     def _imported(
         cls, reader: str, source: Any, molecules: float | None, changes: dict[str, Any]
     ) -> "Model":
-        from fsptorch.model.sbml import arguments, documents  # Slow to import.
+        from fsptorch.model.sbml import changes as changing
+        from fsptorch.model.sbml import documents  # Slow to import.
 
         for name in changes.keys() - {*signature(cls).parameters}:
             raise InputError(unknown("argument", name, signature(cls).parameters))
-        return cls(**arguments.arguments(getattr(documents, reader)(source), molecules, changes))
+        return cls(**changing.arguments(getattr(documents, reader)(source), molecules, changes))
 
     def _parse(self, given: Mapping[str, Any] | None, kind: str) -> dict[str, Expression]:
         parsed = {}

@@ -89,7 +89,8 @@ def follow(
     if np.prod(shape, dtype=float) > _MOST_NUMBERS:
         raise LimitError(f"the paths would have the shape {shape}, past the limit of 1e9 numbers.")
     setup, result = Setup(model, batch, (), Method()), np.empty(shape, np.int64)
-    for samples in np.array_split(np.arange(len(batch)), -(-len(batch) // _SAMPLES_AT_ONCE)):
+    together = _SAMPLES_AT_ONCE // (8 if any(model.timed) else 1)
+    for samples in np.array_split(np.arange(len(batch)), -(-len(batch) // together)):
         states, chances, wait = first_states(setup, experiment, samples)
         longest = longest_span(setup, samples)
         timeline = Timeline.of(setup, experiment, samples, wait, longest)

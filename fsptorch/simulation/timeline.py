@@ -1,4 +1,4 @@
-"""An experiment cut into spans, in each of which every coefficient is a straight line in time."""
+"""An experiment cut into spans, in each of which every propensity is a straight line in time."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fsptorch.dynamics.drive import Drive, Exposure
+from fsptorch.dynamics.jets import Scope
 from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.upstream import Upstream
 from fsptorch.engine.operator import Floats, Ints
@@ -14,9 +15,10 @@ from fsptorch.errors import LimitError
 from fsptorch.protocol.experiment import Experiment
 from fsptorch.simulation.program import Program
 
-_BEND = 1e-4  # How far a coefficient may be from its chord, relative to itself.
+_BEND = 1e-4  # How far a propensity may be from its chord, relative to itself.
 _MOST_SPANS = 200_000
-_MOST_HALVINGS = 30
+_LEAST_SPANS = 200  # Where rates vary. It bounds the error at counts between the probes.
+_PROBES = np.append(np.arange(8), np.geomspace(10, 1e5, 13).round())
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,20 @@ class Timeline:
         for begin, finish in pairwise(sorted({start, end, *(t for t in marks if start < t < end)})):
             own, stops = drive(begin, finish), np.array(experiment.times)
             fences = [each.fences for each in own.landmarks] if own.varies else []
-            edges = np.unique(np.concatenate([[begin, finish], stops, *fences]).clip(begin, finish))
-            edges, found = _straightened(own, _even(edges, longest))
+            fences.append(
+                np.linspace(
+                    begin,
+                    finish,
+                    2 + int(_LEAST_SPANS * own.varies * (finish - begin) / (end - start)),
+                )
+            )
+            edges = _even(np.unique(np.concatenate([stops, *fences]).clip(begin, finish)), longest)
+            edges = _straightened(own, edges) if own.varies and any(setup.model.timed) else edges
+            found = _coefficients(
+                own, _inside(own, np.stack([edges[:-1], edges[1:]], 1), [0, 1]).ravel()
+            )[1]
             ends.append(edges[1:])
-            values.append(found)
+            values.append(found.reshape(len(samples), len(edges) - 1, 2, -1))
         return cls(program, np.concatenate([[start - wait], *ends]), np.concatenate(values, 1))
 
 
@@ -76,35 +88,50 @@ def _check(spans: float) -> None:
         raise LimitError("a rate changes too often for paths to be simulated. Use ft.FSP().")
 
 
-def _straightened(drive: Drive, edges: Floats) -> tuple[Floats, Floats]:
-    """Halve the spans that bend. The coefficients are read just inside, since they may jump."""
-    for _ in range(_MOST_HALVINGS):
-        begin, length = edges[:-1, None], np.diff(edges)[:, None]
-        inside = np.minimum(drive.nudge, length / 2)
-        times = begin + (length * [0, 0.25, 0.5, 0.75, 1]).clip(inside, length - inside)
-        values = _coefficients(drive, times.ravel())[1].reshape(
-            len(drive.samples), *times.shape, -1
+def _straightened(drive: Drive, edges: Floats) -> Floats:
+    """Halve the spans in which a propensity bends, at any of many counts."""
+    model, done = drive.problem.model, [edges]
+    timed = [r.propensity for r, own in zip(model.reactions, model.timed, strict=True) if own]
+    mixed = np.random.default_rng(0).choice(_PROBES, (len(model.variables), 16))
+    probes = np.concatenate([np.tile(_PROBES, (len(mixed), 1)), mixed], 1)
+    counts = dict(zip(model.variables, torch.from_numpy(probes), strict=True))
+    spans, typical = np.stack([edges[:-1], edges[1:]], 1), None
+    while len(spans):
+        _check(sum(map(len, done)))
+        scope, length = (
+            _scope(drive, _inside(drive, spans, [0, 0.25, 0.5, 0.75, 1]).ravel()),
+            np.diff(spans),
         )
-        size = np.nan_to_num(np.abs(values), posinf=0).max(2)
-        with np.errstate(invalid="ignore"):
-            bend = np.abs(np.diff(values, 2, 2)).max(2) * 2
-        # A coefficient that passes through zero is held to a share of its mean instead.
-        typical = (size * length).sum(1, keepdims=True) / length.sum()
-        bent = (bend > _BEND * (size + 1e-3 * typical)).any((0, 2)) & (
+        rates = torch.cat([r + 0 * scope["t"] for r in model.evaluate(timed, scope | counts)], 1)
+        values = rates.nan_to_num(0, 0, 0).numpy().reshape(len(drive.samples), len(spans), 5, -1)
+        size, bend = np.abs(values).max(2), 2 * np.abs(np.diff(values, 2, 2)).max(2)
+        # Where a rate is near zero, it is held to a share of its mean instead.
+        typical = np.average(size, 1, length[:, 0], keepdims=True) if typical is None else typical
+        bent = (bend > _BEND * (size + 1e-2 * typical)).any((0, 2)) & (
             length[:, 0] > 100 * drive.nudge
         )
-        found = edges, values[:, :, ::4]
-        if not bent.any():
-            break
-        edges = np.union1d(edges, times[bent, 2])
-        _check(len(edges))
-    return found
+        done.append(spans[bent].mean(1))
+        spans = np.stack([spans[bent, 0], done[-1], done[-1], spans[bent, 1]], 1).reshape(-1, 2)
+    return np.unique(np.concatenate(done))
+
+
+def _inside(drive: Drive, spans: Floats, shares: list[float]) -> Floats:
+    """Times at those shares of each span, but never at its very ends, where a rate may jump."""
+    length = np.diff(spans)
+    margin = np.minimum(drive.nudge, length / 2)
+    return spans[:, :1] + (length * shares).clip(margin, length - margin)
+
+
+def _scope(drive: Drive, times: Floats) -> Scope:
+    return drive.at(
+        np.arange(len(drive.samples)).repeat(len(times)), np.tile(times, len(drive.samples))
+    ).scope
 
 
 def _coefficients(drive: Drive, times: Floats) -> tuple[Program, Floats]:
     """(sample, time, coefficient)."""
     count, at = len(drive.samples), times if drive.varies else times[:1]
-    scope = drive.at(np.arange(count).repeat(len(at)), np.tile(at, count)).scope
+    scope = _scope(drive, at)
     program, zero = Program(drive.problem.model, scope), 0 * scope["t"]
     values = torch.cat([zero[:, :0], *(zero + each for each in program.coefficients.values())], 1)
     found = values.cpu().numpy().reshape(count, len(at), values.shape[1])

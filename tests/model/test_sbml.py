@@ -75,6 +75,50 @@ def test_a_reversible_law_keeps_the_noise_of_both_ways():
     assert len(whole.reactions) == 1
 
 
+@pytest.mark.parametrize(
+    ("text", "variance"),
+    [
+        ("species A = 0; -> A; 10; A -> ; (1 - i) * A; i = 0.5", 20),
+        ("species A = 10, B = 0; A -> B; v; v := A - back; back := B", 2.5),
+        ("species A = 3, $S = 5; S + A -> 2 A; S * A - A * (A - 1)", 4.863),
+    ],
+)
+def test_only_a_way_back_is_split_off(text, variance):
+    found = ft.stationary(ft.Model.from_antimony(text)).variance("A")
+    assert found.item() == pytest.approx(variance, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "changes", "mean"),
+    [
+        (
+            "X => ; X / 2; X = x; x = 5; at time >= T: X = X + d; T = 9; d = 1",
+            {"parameters": {"x": 20, "T": 4, "d": 50}},
+            relaxed(20, 0) + 50 * (TIMES == 4),
+        ),
+        (
+            BASE + "at time >= 3: k = 0",
+            {"parameters": {"k": 3}},
+            [*relaxed(0, 6)[:2], relaxed(relaxed(0, 6, 3), 0, 1)],
+        ),
+        (BASE + "at time > 0: k = 1", {"initial": ft.Stationary()}, relaxed(12, 2)),
+        (
+            "compartment c = 9; species $I in c = 2; substanceOnly species X = 0; => X; I; X => ; X / 2",
+            {"inputs": {"I": 6}},
+            relaxed(0, 12),
+        ),
+        (
+            "species X = 0, $I = 0; => X; 12 * I; X => ; X / 2; at time >= 1: I = 0.5",
+            {},
+            relaxed(0, 12, TIMES - 1),
+        ),
+    ],
+)
+def test_changes_reach_starts_and_events(text, changes, mean):
+    found = ft.solve(ft.Model.from_antimony(text, **changes), ft.Experiment(TIMES)).mean("X")
+    np.testing.assert_allclose(found, mean, rtol=1e-5, atol=1e-9)
+
+
 def test_moles_become_molecules():
     text = sbml("species X = 1e-3; X => ; X").replace("<model ", '<model substanceUnits="u" ')
     unit = '<unitDefinition id="u"><listOfUnits><unit kind="mole" exponent="1" scale="-18" '
@@ -120,7 +164,7 @@ def test_files_and_changes(tmp_path):
     assert (dict(model.parameters), dict(model.inputs)) == ({"g": 2}, {"k": 1})
     found = ft.solve(model, ft.Experiment([0, 20], inputs={"k": 8})).mean("X")
     np.testing.assert_allclose(found, [0.5, 4], rtol=1e-5)
-    with pytest.raises(ft.InputError, match='unknown name "gg"'):
+    with pytest.raises(ft.InputError, match='input "gg"'):
         ft.Model.from_sbml(tmp_path / "model.xml", parameters={"gg": 2})
     with pytest.raises(ft.InputError, match="not valid SBML"):
         ft.Model.from_sbml("<sbml><model></sbml>")

@@ -43,6 +43,7 @@ def test_a_varying_rate_is_not_frozen(times):
         "5 / (1 + (X / 3)^2.5) + exp(-X) + tanh(X) + log2(1 + X) + abs(sin(X) * cos(X))",
         "piecewise(3 / X, X != 0, 2) + max(0, 4 - X) * (1 < X <= 3) + min(sqrt(X), 2) + (X == 2)",
         "floor(X / 2) / (1 + ceil(X^3 / 9)) + log10(10 + X) - -ln(2 + X)",
+        "10 * t / (t + X + 0.01) + 5 * exp(-X * t)",
         "9 * exp(-(X - 2 * t)^2) + 20 * (1 < t < 1.01) + u",
     ],
 )

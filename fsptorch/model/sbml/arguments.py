@@ -1,56 +1,18 @@
 """An SBML model as the arguments of `Model`."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
-from fsptorch.errors import InputError, located, unknown
-from fsptorch.model.expression import Expression
+from fsptorch.errors import InputError, located
 from fsptorch.model.sbml.documents import time_unit
 from fsptorch.model.sbml.draft import Draft
-from fsptorch.model.sbml.events import add_event, times_of
+from fsptorch.model.sbml.events import add_event, time_of
 from fsptorch.model.sbml.reactions import reactions_of
-from fsptorch.model.sbml.symbols import Symbols
-from fsptorch.model.start import Stationary
-from fsptorch.model.values import MAX_COUNT, as_mapping, as_number
-
-_KINDS = "parameters", "inputs", "definitions", "extrinsic"
+from fsptorch.model.values import MAX_COUNT
 
 
-def arguments(document: Any, molecules: float | None, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """With the user's changes. A name that they give a kind leaves the kind that it had."""
-    if molecules is not None and as_number(molecules, "molecules") <= 0:
-        raise InputError(f"molecules must be positive, not {molecules:g}.")
-    found = _completed(Draft(Symbols(document.getModel(), molecules)))
-    read = {
-        name
-        for e in changes.get("definitions") or {}
-        for name in Expression(str(changes["definitions"][e])).names
-    }
-    known = [name for kind in _KINDS for name in found[kind]]
-    for kind in _KINDS:
-        for name, value in as_mapping(changes.get(kind), kind).items():
-            if (
-                name not in known
-                and name not in read
-                and kind in _KINDS[:2]
-                and not changes.get("extrinsic")
-            ):
-                raise InputError(f"{kind}: {unknown('name', name, known)}")
-            for other in _KINDS:
-                if other != kind:
-                    found[other].pop(name, None)
-            found[kind][name] = value
-    start = changes.get("initial")
-    inner = start.start if isinstance(start, Stationary) else start
-    merged = found["initial"] | dict(inner or {}) if isinstance(inner, Mapping | None) else inner
-    found["initial"] = Stationary(merged) if isinstance(start, Stationary) else merged
-    return found | {
-        k: v for k, v in changes.items() if k not in (*_KINDS, "initial") and v is not None
-    }
-
-
-def _completed(draft: Draft) -> dict[str, Any]:
+def completed(draft: Draft) -> dict[str, Any]:
+    """From all of its parts."""
     _refuse(draft)
     model, name = draft.model, draft.symbols.name
     for element in [
@@ -67,7 +29,7 @@ def _completed(draft: Draft) -> dict[str, Any]:
     timed = []
     for number, event in enumerate(model.getListOfEvents(), 1):
         with located(place := f'event "{event.getId() or number}"'):
-            timed += [(*when, place, event) for when in times_of(draft, event)]
+            timed.append((*time_of(draft, event), place, event))
     for when, text, place, event in sorted(timed, key=lambda each: each[0]):
         with located(place):
             add_event(
@@ -111,6 +73,8 @@ def _declare(draft: Draft, element: Any) -> None:
     with located(f'{kind} "{identifier}"'):
         if identifier in draft.counts:
             draft.initial[name] = _count(draft, identifier)
+        elif identifier in symbols.given:
+            draft.parameters[name] = symbols.given[identifier]
         elif identifier in symbols.rules:
             draft.definitions[name] = symbols.counted(
                 identifier, symbols.text(symbols.rules[identifier])
@@ -140,7 +104,9 @@ def _declare(draft: Draft, element: Any) -> None:
 
 def _count(draft: Draft, identifier: str) -> float:
     value, scale = draft.symbols.value(identifier), draft.symbols.scale(identifier) or 1
-    whole = scale != 1 or math.isclose(value, round(value), rel_tol=1e-9, abs_tol=1e-9)
+    whole = (scale != 1 and value >= 0.5) or math.isclose(
+        value, round(value), rel_tol=1e-9, abs_tol=1e-9
+    )
     if not (whole and 0 <= value <= MAX_COUNT):
         raise InputError(
             f"it starts at {value:.6g} molecules, which is no count from 0 to {MAX_COUNT:.0e}. "

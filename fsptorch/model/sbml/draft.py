@@ -1,6 +1,7 @@
 """What is known of an SBML model so far."""
 
 from fsptorch.model.expression import Expression
+from fsptorch.model.sbml.mathml import names_in
 from fsptorch.model.sbml.symbols import Symbols
 
 
@@ -11,8 +12,10 @@ class Draft:
         moved: The variables that events set.
         rated: The rate rules, by variable.
         changing: The species that reactions change.
-        counts: Those, and the ones that events set.
+        counts: Those, and the ones that events set from them.
         laws: Each reaction's rate, which a formula may read.
+        before: For each variable that events switch, the name of its first value.
+        written_in: The constants that events read to set a species.
     """
 
     def __init__(self, symbols: Symbols) -> None:
@@ -23,6 +26,8 @@ class Draft:
         self.initial: dict[str, float] = {}
         self.events: dict[float, dict[str, str]] = {}
         self.laws: dict[str, str] = {}
+        self.before: dict[str, str] = {}
+        self.written_in: set[str] = set()
         model = self.model
         self.moved = {
             a.getVariable() for e in model.getListOfEvents() for a in e.getListOfEventAssignments()
@@ -39,7 +44,12 @@ class Draft:
             if s.getId() in reacting and not s.getBoundaryCondition()
         }
         self.counts = self.changing | {
-            s.getId() for s in model.getListOfSpecies() if s.getId() in self.moved
+            each.getVariable()
+            for event in model.getListOfEvents()
+            for each in event.getListOfEventAssignments()
+            if model.getSpecies(each.getVariable())
+            and each.isSetMath()
+            and names_in(each.getMath()) & self.changing
         }
 
     def fixed(self, text: str) -> bool:

@@ -13,8 +13,8 @@ _RISING = sb.AST_RELATIONAL_GEQ, sb.AST_RELATIONAL_GT, sb.AST_RELATIONAL_EQ
 _FALLING = sb.AST_RELATIONAL_LEQ, sb.AST_RELATIONAL_LT, sb.AST_RELATIONAL_EQ
 
 
-def times_of(draft: Draft, event: Any) -> list[tuple[float, str]]:
-    """When it happens, if it does, as a number and as a formula."""
+def time_of(draft: Draft, event: Any) -> tuple[float, str]:
+    """When it happens, as a number and as a formula."""
     trigger = draft.symbols.tree(event.getTrigger())
     sides = mathml.children(trigger)
     clock = [side.getType() == sb.AST_NAME_TIME for side in sides]
@@ -32,10 +32,11 @@ def times_of(draft: Draft, event: Any) -> list[tuple[float, str]]:
         draft.symbols.number(text),
         trigger.getType() in (sb.AST_RELATIONAL_GT, sb.AST_RELATIONAL_LT),
     )
-    if when > 0:
-        return [(when, text)]
-    # It fires at the start only if it was false before.
-    return [(0.0, "0")] * ((when == 0 and strict) or not event.getTrigger().getInitialValue())
+    if when <= 0 and event.getTrigger().getInitialValue() and not (when == 0 and strict):
+        raise InputError(
+            "it never happens, since its trigger is true from before the start. Use time > 0."
+        )
+    return (when, text) if when >= 0 else (0.0, "0")
 
 
 def add_event(draft: Draft, when: float, time: str, event: Any, together: list[Any]) -> None:
@@ -50,9 +51,9 @@ def add_event(draft: Draft, when: float, time: str, event: Any, together: list[A
                 f'another event sets "{variable}", or what it reads, then too. Merge them.'
             )
         if variable in draft.counts:
-            draft.events.setdefault(when, {})[name] = _of_counts(
-                draft, symbols.counted(variable, text), when, time
-            )
+            count = _of_counts(draft, symbols.counted(variable, text), when, time)
+            rounded = (symbols.scale(variable) or 1) != 1
+            draft.events.setdefault(when, {})[name] = f"floor({count} + 0.5)" if rounded else count
         elif (
             variable in symbols.rules
             or name not in {*draft.parameters, *draft.definitions}
@@ -64,8 +65,11 @@ def add_event(draft: Draft, when: float, time: str, event: Any, together: list[A
             for kind in draft.parameters, draft.definitions:
                 if name in kind:
                     kind[before] = kind.pop(name)  # type: ignore[assignment]
-            after = renamed(text, {name: before, "t": time})
-            draft.definitions[name] = f"piecewise({after}, t >= {time}, {before})"
+            draft.before.setdefault(name, before)
+            after = renamed(symbols.counted(variable, text), {name: before, "t": time})
+            # A stationary start holds t at 0, and comes before the event.
+            passed = f"t {'>=' if when else '>'} {time}"
+            draft.definitions[name] = f"piecewise({after}, {passed}, {before})"
 
 
 def _of_counts(draft: Draft, text: str, when: float, time: str) -> str:
@@ -79,5 +83,6 @@ def _of_counts(draft: Draft, text: str, when: float, time: str) -> str:
             raise InputError(
                 f'it sets a species from "{name}", which varies. Use species and constants.'
             )
+        draft.written_in.add(name)
         values[name] = f"({draft.symbols.number(name)!r})"
     return renamed(text, values)

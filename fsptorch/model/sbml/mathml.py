@@ -72,11 +72,17 @@ def inlined(node: Any, functions: Mapping[str, Any], depth: int = 0) -> Any:
         )
     given = {function.getArgument(i).getName(): part for i, part in enumerate(parts)}
 
-    def filled(body: Any) -> Any:
-        named = body.getType() == sb.AST_NAME and body.getName() in given
-        return given[body.getName()] if named else _with(body, [*map(filled, children(body))])
+    return substituted(inlined(function.getBody(), functions, depth + 1), given.get)
 
-    found = filled(inlined(function.getBody(), functions, depth + 1))
+
+def substituted(node: Any, formula: Callable[[str], Any]) -> Any:
+    """A copy in which each identifier that has a formula is replaced by it."""
+
+    def filled(part: Any) -> Any:
+        own = formula(part.getName()) if part.getType() == sb.AST_NAME else None
+        return _with(part, [*map(filled, children(part))]) if own is None else own
+
+    found = filled(node)
     if len(sb.formulaToL3String(found)) > MAX_LENGTH:
         raise InputError(f"its formula is longer than {MAX_LENGTH} characters.")
     return found

@@ -31,34 +31,49 @@ def reactions_of(draft: Draft, reaction: Any) -> list[str]:
         )
 
     def symbol(identifier: str) -> str:
-        return local.get(identifier) or symbols.symbol(identifier)
+        return identifier if identifier in local.values() else symbols.symbol(identifier)
 
+    for own, name in local.items():
+        tree.renameSIdRefs(own, name)
     left, right = (
         _side(draft, each) for each in (reaction.getListOfReactants(), reaction.getListOfProducts())
     )
     draft.laws[reaction.getId()] = whole = mathml.written(tree, symbol)
     if not (left or right):
         return []
-    made = {each.getSpecies() for each in reaction.getListOfProducts()} - {*left}
-
-    def backward(term: Any) -> bool:
-        """Without products, the way back is the term that reads no reactant."""
-        names = mathml.names_in(term) - {*local}
-        return bool(names & made if made else names and not names & {*left, *right})
-
-    halves = mathml.split(tree, backward, symbol) if reaction.getReversible() else None
-    ways = (
-        [(left, right, halves[0]), (right, left, halves[1])] if halves else [(left, right, whole)]
-    )
+    ways = [(left, right, whole)]
     if reaction.getReversible():
-        for used, _, text in ways:
-            _probe(draft, text, used, [*{*left, *right}], bool(halves))
+        plain = _without_rules(draft, tree)
+        made = {each.getSpecies() for each in reaction.getListOfProducts()} - {*left} | {
+            *(right - left)
+        }
+        halves = mathml.split(
+            plain, lambda term: not made or bool(mathml.names_in(term) & made), symbol
+        )
+        # Without products, the way back reads no reactant.
+        if halves and (made or {*map(symbols.name, left)}.isdisjoint(Expression(halves[1]).names)):
+            ways = [(left, right, halves[0]), (right, left, halves[1])]
+        for used, _, text in (
+            ways if len(ways) > 1 else [(left, right, mathml.written(plain, symbol))]
+        ):
+            _probe(draft, text, used, sorted({*left, *right}), len(ways) > 1)
     scale = _extent(draft, [*left, *right])
     factor = f"{scale!r} * " * (scale != 1)
     return [
         f"{_scheme(draft, a)} -> {_scheme(draft, b)}; {factor + text if factor else _bare(text)}"
         for a, b, text in ways
     ]
+
+
+def _without_rules(draft: Draft, tree: Any) -> Any:
+    """With the formula of each rule that varies in place of its variable."""
+    rules = draft.symbols.rules
+
+    def formula(name: str) -> Any:
+        varies = name in rules and not draft.fixed(name)
+        return _without_rules(draft, draft.symbols.tree(rules[name])) if varies else None
+
+    return mathml.substituted(tree, formula)
 
 
 def _scheme(draft: Draft, side: Counter[str]) -> str:

@@ -1,6 +1,7 @@
 """What each identifier of an SBML model stands for, with species as counts of molecules."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,14 +18,20 @@ class Symbols:
     Args:
         model: libSBML's.
         molecules: In each unit of substance, if the user says so.
+        given: The values that the user gives, each as formulas read it.
+        named: All that the user gives a role.
 
     Attributes:
         rules: The assignment rules, by variable.
         assigned: The initial assignments, likewise.
+        evaluated: The names whose values have been put into a formula.
     """
 
-    def __init__(self, model: Any, molecules: float | None) -> None:
-        self.model, self.molecules = model, molecules
+    def __init__(
+        self, model: Any, molecules: float | None, given: Mapping[str, float], named: set[str]
+    ) -> None:
+        self.model, self.molecules, self.given, self.named = model, molecules, given, named
+        self.evaluated: set[str] = set()
         self.functions = {each.getId(): each for each in model.getListOfFunctionDefinitions()}
         self.taken = {"t"} | {
             e.getId()
@@ -33,7 +40,11 @@ class Symbols:
         }
         self.taken |= {parameter.getId() for parameter in model.getListOfParameters()}
         self._time = self.fresh("t_")
-        self.rules = {r.getVariable(): r for r in model.getListOfRules() if r.isAssignment()}
+        self.rules = {
+            r.getVariable(): r
+            for r in model.getListOfRules()
+            if r.isAssignment() and r.getVariable() not in named
+        }
         self.assigned = {each.getSymbol(): each for each in model.getListOfInitialAssignments()}
         self._values: dict[str, float | None] = {}
         self.reactions_read: set[str] = set()
@@ -85,6 +96,8 @@ class Symbols:
 
     def size(self, identifier: str) -> str:
         """The text for the molecules in a unit of a species' symbol, or "" for 1."""
+        if identifier in self.named:
+            return ""
         species, scale = self.model.getSpecies(identifier), self.scale(identifier) or 1
         home = self.model.getCompartment(species.getCompartment())
         dense = (
@@ -106,6 +119,7 @@ class Symbols:
         """The value of a formula at the start."""
 
         def lookup(name: str) -> torch.Tensor:
+            self.evaluated.add(name)
             value = 0.0 if name == "t" else self.value("t" if name == self._time else name)
             return torch.tensor(value, dtype=torch.float64, device="cpu")
 
@@ -124,7 +138,9 @@ class Symbols:
 
     def _first(self, identifier: str) -> float:
         model, formula = self.model, self.rules.get(identifier) or self.assigned.get(identifier)
-        if formula:
+        if identifier in self.given:
+            value = self.given[identifier]
+        elif formula:
             value = self.number(self.counted(identifier, self.text(formula)))
         elif species := model.getSpecies(identifier):
             value = species.getInitialAmount() if species.isSetInitialAmount() else math.nan
