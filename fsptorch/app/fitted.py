@@ -51,7 +51,7 @@ class Fitted:
             "free log_likelihood aic bic converged errors at_bounds unlearnable replicates spread"
         )
         return {
-            "fits": not self.adequacy.misfits,
+            "fits": self.adequacy.fits,
             "warnings": self._warnings(),
             "theta": {name: float(value) for name, value in fit.theta.items()},
             **{key: getattr(fit, key) for key in plain.split()},
@@ -73,7 +73,7 @@ class Fitted:
 
     def _warnings(self) -> list[str]:
         notes = [self.posterior.warning] if self.posterior and self.posterior.warning else []
-        if self.adequacy.misfits:
+        if not self.adequacy.fits:
             notes.append(
                 "The ranges below trust the model, so they are too narrow. Change the model, or "
                 "allow for [replicates], a detector or `outliers`."

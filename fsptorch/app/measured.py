@@ -18,6 +18,8 @@ from fsptorch.model.prior import Prior
 from fsptorch.protocol.cells import Cells
 from fsptorch.protocol.reading import read_cells
 
+_MISFIT = "The model did not fit the earlier data, so this advice and its ranges are in doubt."
+
 
 def read_data(sections: Sequence[DataSection], folder: Path) -> list[Cells]:
     """Each [[data]]."""
@@ -74,7 +76,8 @@ def read_fit(folder: Path) -> tuple[Prior, dict[str, Any]]:
                 for key in ("draws", "centre", "covariance")
             )
             done = frozenset((tuple(times), tuple(names)) for times, names in saved["experiments"])
-            learned = Learned(draws, centre, covariance, frozenset(saved["cells"]), done)
+            caveat = "" if result["fits"] else _MISFIT
+            learned = Learned(draws, centre, covariance, frozenset(saved["cells"]), done, caveat)
             return Prior({tuple(saved["names"]): learned}), result
         except (ValueError, KeyError, TypeError):
             raise InputError("this is not a result of `fsptorch fit`.") from None

@@ -66,6 +66,7 @@ def run_design(
         result = Result.of(study, found)
         content, passages, best, files = result.content(), summarise(result), result.answer, {}
         pictures = [Pictures(*_LANDSCAPE, partial(plots.landscape, found))] * bool(result.top)
+    passages[0].notes[:0] = [each.caveat for each in study.prior.learned if each.caveat]
     pictures.append(Pictures(*_ELLIPSES, partial(plots.ellipses, best)))
     answer = output.Answer("design", place.device, content, passages, pictures, files)
     output.publish(study, answer, out)

@@ -29,6 +29,9 @@ def run_fit(path: Path, out: Path, table: Path | None, seed: int | None, device:
             study.file.data = [section_for(table, study.file.data)]
         if not (data := study.data):
             raise InputError("there is nothing to fit. Name a table of cells in [data].")
+    earlier = study.file.prior.get("fit")
+    if isinstance(earlier, str) and (study.folder / earlier).resolve() == out.resolve():
+        raise InputError(f"{out} holds the fit that this one starts from. Give another --out.")
     output.check(out, "fit")
     place, wanted = alone(device), study.file.fit.profile
     print(f"Fitting {sum(map(len, data)):,} cells on {place}.", file=sys.stderr)

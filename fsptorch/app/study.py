@@ -1,5 +1,6 @@
 """A study file, turned into the objects that the Python interface takes."""
 
+import json
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -129,15 +130,16 @@ class Study:
             raise InputError(
                 f"there is no fit in {folder}. Run `fsptorch fit`, and give its folder as --fit."
             )
-        (prior, result), now = (
-            read_fit(folder),
-            self.file.model_dump(exclude_none=True, mode="json"),
-        )
-        changed = [key for key in ("model", "prior") if result["study"].get(key) != now.get(key)]
+        prior, result = read_fit(folder)
         if result["table"]:  # It was named on the command line.
             self.file.data = [DataSection.model_validate(each) for each in result["study"]["data"]]
+        then, now = map(
+            _fitted_part, (result["study"], self.file.model_dump(exclude_none=True, mode="json"))
+        )
         cells = sorted(sample.fingerprint for each in self.data for sample in each.samples)
-        changed += ["data"] * (cells != result["cells"])
+        changed = [key for key in now if then[key] != now[key]] + ["data"] * (
+            cells != result["cells"]
+        )
         if changed and self.file.data:
             raise InputError(
                 f"the fit in {folder} had another [{changed[0]}]. Run `fsptorch fit` again."
@@ -185,6 +187,15 @@ class Study:
             kind = Sequential if settings.get("strategy") == "Sequential" else Annealing
             settings["strategy"] = kind(settings.pop("chains", None))
         return search(self.model, self.designs, **self._arguments(), **settings, **options)
+
+
+def _fitted_part(tables: dict[str, Any]) -> dict[str, Any]:
+    """What a fit's posterior depends on, apart from the cells and the method."""
+    part = {key: tables.get(key) for key in ("model", "prior")}
+    part["replicates"] = tables.get("replicates", {}).get("spread")
+    part["data"] = [each | {"file": ""} for each in tables["data"]]
+    part["fit"] = [tables["fit"].get(key) for key in ("free", "bounds", "outliers")]
+    return json.loads(json.dumps(part), parse_constant=str)
 
 
 def _designs(file: StudyFile, folder: Path) -> Space | Lab | Plate | None:

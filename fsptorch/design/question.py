@@ -146,6 +146,8 @@ class Question:
         if self.replicates:
             own, known = self._by_days(own, repeats), self.replicates.shared(known, self.free)
         known = known.sum(1) + matrix.to(scale) * (1 if self.log else scale)
+        if self.add_prior and self.prior.learned:  # What a fit has learned came from experiments.
+            believed, known = 0 * believed, known + believed
         kept = np.delete(np.arange(len(batch)), list(failed)) if failed else slice(None)
         knowledge = Knowledge(
             self.free, batch.columns(self.free)[kept], believed[kept], known[kept]
@@ -205,11 +207,12 @@ class Question:
 
 
 def _check_new(earlier: Sequence[Experiment], prior: Prior) -> None:
-    for experiment in earlier:
-        if any(experiment.outline in learned.experiments for learned in prior.learned):
+    fitted = [outline for learned in prior.learned for outline in learned.experiments]
+    for times, done in (experiment.outline for experiment in earlier):
+        if any(done == other and {*times} <= {*known} for known, other in fitted):
             raise InputError(
-                "the prior comes from a fit to an experiment with these times and observables, so "
-                "it would count twice. Leave it out of `earlier`, or if it is new, fit its data."
+                "the prior comes from a fit to this experiment, so it would count twice. "
+                "Leave it out of `earlier`, or if it was run again, fit its data too."
             )
 
 

@@ -3,6 +3,9 @@
 Grassmann, Taksar and Heyman's pivot is the sum of the rates out of a state, so every probability
 is right in relative terms, however rarely the chain crosses between its modes. Derivatives ride
 along in the vector lanes. A vanishing rate of restart picks the limit from the given start.
+
+Where the band is too wide for that, Gauss and Seidel's sweeps often serve: one carries probability
+through a whole burst, or a whole decay.
 """
 
 from typing import Any
@@ -13,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fsptorch.engine.kernels.lanes import (
+    add,
     add_abs,
     add_rest,
     fma,
@@ -22,10 +26,14 @@ from fsptorch.engine.kernels.lanes import (
     store,
     total,
 )
-from fsptorch.engine.operator import Floats, Ints, Operator
-from fsptorch.engine.threads import share
+from fsptorch.engine.operator import Floats, Ints, Mask, Operator
+from fsptorch.engine.threads import checkpoint, share
 
 _RESTART = 1e-250  # Of the fastest rate.
+_SWEEPS = 10  # Between two looks at the change.
+_MOST_SWEEPS = 3000
+_PATIENCE = 15  # Looks over which the pace is judged.
+_SETTLED = 1e-10
 
 
 def costs(operator: Operator) -> tuple[float, float]:
@@ -46,6 +54,80 @@ def occupation(operator: Operator, start: Tensor) -> Tensor:
     arguments = *pattern, envelope.first, envelope.last, restart, result, (0,) * result.shape[2]
     share(lambda part: _eliminate(*arguments, part), np.full(len(result), costs(operator)[0] + 1))
     return torch.from_numpy(result[:, envelope.place]).to(start.device)
+
+
+def swept(operator: Operator, exits: Mask, floor: float) -> Tensor | None:
+    """The stationary distribution likewise, right in relative terms down to the floor.
+
+    None if it depends on the start, or if the sweeps would take too long. `exits` marks the rows
+    from which a move is held back. Its rate counts in their diagonal.
+    """
+    source, slot, tables = (
+        t.cpu().numpy() for t in (operator.source, operator.slot, operator.table)
+    )
+    result = np.zeros((len(tables), operator.size, tables.shape[2]))
+    for table, z in zip(tables, result, strict=True):
+        if not _one_limit(source, table[slot, 0] > 0, exits):
+            return None
+        z[:, 0], changes = 1 / len(z), [np.inf] * _PATIENCE
+        for done in range(_SWEEPS, _MOST_SWEEPS + 1, _SWEEPS):
+            checkpoint()
+            before = z.copy()
+            _sweep(source, slot, table, z, (0,) * z.shape[1])
+            z /= z[:, 0].sum()
+            z[:, 1:] -= z[:, :1] * z[:, 1:].sum(0)
+            change = (np.abs(z - before).sum(1) / (np.abs(z).sum(1) + floor)).max()
+            if change < _SETTLED:
+                break
+            pace, changes = change / changes[0], [*changes[1:], change]
+            turns = (_MOST_SWEEPS - done) / _SWEEPS / _PATIENCE
+            # The far tail may drain at a steady pace for long, so a large change says nothing.
+            if not (
+                turns and (1e-3 < change < np.inf or change * min(pace, 1) ** turns < _SETTLED)
+            ):
+                return None
+    return torch.from_numpy(result).to(operator.table.device)
+
+
+def _one_limit(source: np.ndarray, open_: Mask, exits: Mask) -> bool:
+    """Whether the largest class of rows that lead to each other is the only one never left."""
+    from scipy.sparse import coo_array, csgraph  # Slow to import, and seldom needed.
+
+    to, entry = open_.nonzero()
+    graph = coo_array((np.ones(len(to)), (source[to, entry], to)), (len(source),) * 2)
+    kind = csgraph.connected_components(graph, connection="strong")[1]
+    main, sources = np.bincount(kind).argmax(), source[to, entry]
+    left = np.concatenate([kind[sources[kind[sources] != kind[to]]], kind[exits], [main]])
+    return bool(np.isin(kind, left).all() and (kind == main).sum() > 1)
+
+
+@numba.njit(nogil=True, cache=True, error_model="numpy")
+def _sweep(source: Any, slot: Any, table: Floats, z: Floats, like: Any) -> None:
+    """Give each state what balances its inflow, up the rows and down again.
+
+    A dead end at the edge would trap it all, so where most moves leave, they are let go.
+    """
+    rows, zero = len(z), splat(0.0, like)
+    stay = np.zeros_like(z)
+    for i in range(rows):
+        for e in range(1, source.shape[1]):
+            j = source[i, e]
+            store(stay, j, add(load(table, slot[i, e], like), load(stay, j, like)))
+    for i in range(rows):
+        if stay[i, 0] < -0.3 * table[slot[i, 0], 0]:
+            stay[i] = -table[slot[i, 0]]
+        stay[i, 0] = 1 / stay[i, 0]
+        for c in range(1, len(like)):
+            stay[i, c] *= -(stay[i, 0] ** 2)
+    inflow = np.empty((1, len(like)))
+    for turn in range(2 * _SWEEPS):
+        for k in range(rows):
+            i = rows - 1 - k if turn % 2 else k
+            store(inflow, 0, zero)
+            for e in range(1, source.shape[1]):
+                _add_product(inflow, 0, table, slot[i, e], z, source[i, e], like)
+            store(z, i, zero)
+            _add_product(z, i, inflow, 0, stay, i, like)
 
 
 @numba.njit(inline="always")

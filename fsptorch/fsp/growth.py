@@ -24,6 +24,7 @@ from fsptorch.fsp.lattice import UNEXPLORED, Counts, explore
 _FIRST_CANDIDATES = 2500
 _HOLDING = 0.3  # Paths go by one move at a time, so the full price would overstate it.
 _FIRST_DEPTH = 150
+_DEEPEST = 50_000  # It doubles with each round, and rounds can creep along a frontier.
 _MOST_CANDIDATES = 12  # Per state that may be chosen.
 
 
@@ -63,7 +64,7 @@ def predict(
         known = np.concatenate([known, rates(states[len(known) :])])
         position = (states - centre).astype(np.float64) @ (directions.T / horizon)
         chosen, edge = _spread(target, known, overlap, position, weight, closed, most)
-        if not len(edge) or len(states) - closed > _MOST_CANDIDATES * most:
+        if not len(edge) or len(states) - closed > _MOST_CANDIDATES * most or depth > _DEEPEST:
             return states[chosen]
         count, depth = max(count, len(states) - closed), 2 * depth
 

@@ -27,7 +27,8 @@ _EDGE = 1e-4  # Of the leak: the probability that a state on the set's edge may 
 _DEEPEST = 1e-220
 _TRANSIENT = 1e-150  # A state with less of the time than this is only passed through.
 _DOUBT = 20_000  # States in which to look for a wall before the counts run away.
-_MOST_WORK = 2e10  # Multiplications, beyond which the limit is reached by waiting.
+_MUCH_WORK = 2e8  # Multiplications in an elimination, beyond which sweeps are tried.
+_MOST_WORK = 2e10  # Beyond these, the limit is reached by waiting.
 
 
 def initial(problem: Problem, drive: Drive, graph: bool = False) -> Snapshots:
@@ -113,17 +114,19 @@ class _Search:
         operator, faults = build_operator(space, conditions)
         inner = operator.source[: space.inner], operator.slot[: space.inner]
         closed = Operator(*inner, operator.table, operator.bounds)
-        work, size = balance.costs(closed)
-        if (
-            work > _MOST_WORK
-            or size * self.problem.width / closed.table.shape[2] > self.problem.budget.room
-        ):
-            return operator, None
-        start = operator.table.new_zeros(len(self.start), space.inner, operator.table.shape[2])
-        start[:, locate(space.states[: space.inner], self.start.states)] = self.start.z[
-            ..., : start.shape[2]
-        ]
-        time = balance.occupation(closed, start)
+        (work, size), time = balance.costs(closed), None
+        if work > _MUCH_WORK and not self.several:
+            time = balance.swept(closed, _exits(space, operator).cpu().numpy(), self.edge)
+        if time is None:
+            if (
+                work > _MOST_WORK
+                or size * self.problem.width / closed.table.shape[2] > self.problem.budget.room
+            ):
+                return operator, None
+            start = operator.table.new_zeros(len(self.start), space.inner, operator.table.shape[2])
+            rows = locate(space.states[: space.inner], self.start.states)
+            start[:, rows] = self.start.z[..., : start.shape[2]]
+            time = balance.occupation(closed, start)
         for fault in faults:
             fault.check(space.states, np.arange(len(time)), time[..., 0])
         return operator, time
@@ -157,13 +160,12 @@ class _Search:
 
     def _finish(self, space: StateSet) -> Snapshots:
         operator, time = self._occupation(space, self.conditions)
-        assert time is not None
+        if time is None:
+            return self._wait()
         z = time / time[..., :1].sum(1, keepdim=True)
         z[..., 1:] -= z[..., :1] * z[..., 1:].sum(1, keepdim=True)
-        outer = operator.table[:, operator.slot[space.inner :], 0].amax(0) > 0
         kept = z[..., 0].amax(0) > 1e-2 * self.problem.faintest
-        doubtful = ~kept
-        doubtful[operator.source[space.inner :][outer].long()] = True
+        doubtful = ~kept | _exits(space, operator)
         loss = loss_of(z[:, doubtful], self.problem.faintest)
         states = space.states[: space.inner][kept.cpu().numpy()]
         return replace(self.start, states=states, z=z[:, kept], loss=loss)
@@ -186,6 +188,12 @@ class _Search:
             previous, now, wait = now, later[np.argsort(later.sample)], 2 * wait
             if _apart(previous, now) < 10 * problem.leak:
                 return now
+
+
+def _exits(space: StateSet, operator: Operator) -> Tensor:
+    """(inner state,), whether a move leads from it out of the set."""
+    outer = operator.table[:, operator.slot[space.inner :], 0].amax(0) > 0
+    return operator.source[space.inner :][outer].long().bincount(minlength=space.inner) > 0
 
 
 def _apart(one: Snapshots, other: Snapshots) -> float:

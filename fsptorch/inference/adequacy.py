@@ -45,12 +45,14 @@ class Match:
         curves: For each observable, outcomes and their fitted probabilities or densities.
         misfit: Of its worst test.
         worst: That test, in words.
+        ranks: By the FSP, (observable, cell): the share of the model's cells below each.
     """
 
     sample: Sample
     curves: list[tuple[Floats, Floats]]
     misfit: float
     worst: str
+    ranks: Floats | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,11 +61,13 @@ class Adequacy:
 
     Attributes:
         matches: One for each sample.
+        overall: The misfit of all the cells together, which small samples cannot show.
         rarest: The least likely cells, each in words with its ln p. For the moment methods that is
             under a normal law.
     """
 
     matches: list[Match]
+    overall: float
     rarest: list[tuple[str, float]]
 
     @property
@@ -72,8 +76,17 @@ class Adequacy:
         return sorted((m for m in self.matches if m.misfit > 1), key=lambda m: -m.misfit)
 
     @property
+    def fits(self) -> bool:
+        """Whether nothing speaks against the model."""
+        return not self.misfits and self.overall <= 1
+
+    @property
     def verdict(self) -> str:
         """In a sentence."""
+        if self.overall > 1 and not self.misfits:
+            return (
+                f"The model does not fit: all samples together have a misfit of {self.overall:.1f}."
+            )
         if not self.misfits:
             return "The model fits: no sample is further from it than sampling alone explains."
         return (
@@ -101,12 +114,14 @@ class Adequacy:
 def check_fit(fit: Fit) -> Adequacy:
     """Compare each sample with the fitted model, and find the least likely cells.
 
-    By the FSP, the tests are Kolmogorov and Smirnov's for each observable, and one of each
-    covariance. By moments, they are of the means and the covariances.
+    By the FSP, the tests are Kolmogorov and Smirnov's for each observable, one of each variance and
+    covariance, and one of the rarest cell. By moments, they are of the means and the covariances.
     """
     target, logs = as_fit(fit).target, dict[Sample, Floats]()
-    every, days = target.setup(fit.x[None], ()), len(target.days)
-    chance = _CHANCE / sum(len(s.values.T) * (len(s.values.T) + 3) / 2 for s in fit.data.samples)
+    every, days = target.setup(fit.x[None], ()), target.days
+    chance = _CHANCE / sum(
+        len(s.values.T) * (len(s.values.T) + 3) / 2 + 1 for s in fit.data.samples
+    )
     matches: dict[Sample, Match] = {}
     for day, part in enumerate(fit.best.dataset * days + np.arange(days)):
         setup = replace(every, batch=replace(every.batch, values=every.batch.values[[day]]))
@@ -115,23 +130,46 @@ def check_fit(fit: Fit) -> Adequacy:
             groups.setdefault(protocol(sample), []).append(sample)
         for samples in groups.values():
             if isinstance(target.likelihood, Projected):
-                found = _by_distributions(setup, samples, chance, target.settings.outliers)
+                own = _by_distributions(setup, samples, chance, target.settings.outliers)
             else:
-                found = _by_moments(setup, samples, chance, logs)
-            matches |= dict(zip(samples, found, strict=True))
+                own = _by_moments(setup, samples, chance, logs)
+            matches |= dict(zip(samples, own, strict=True))
         if isinstance(target.likelihood, Projected):
             target.likelihood(setup, np.array([part]), logs=logs)
-    own = [(s, i, logs[s][i]) for s in fit.data.samples for i in np.argsort(logs[s])[:_RAREST]]
+    cells = [(s, i, logs[s][i]) for s in fit.data.samples for i in np.argsort(logs[s])[:_RAREST]]
     rarest = [
-        (place_of(s, i), float(log)) for s, i, log in sorted(own, key=lambda c: c[2])[:_RAREST]
+        (place_of(s, i), float(log)) for s, i, log in sorted(cells, key=lambda c: c[2])[:_RAREST]
     ]
-    return Adequacy([matches[sample] for sample in fit.data.samples], rarest)
+    found = [_with_rarest(matches[s], logs[s], chance) for s in fit.data.samples]
+    ranks = np.sort(np.concatenate([[], *(m.ranks[0] for m in found if m.ranks is not None)]))
+    gap = np.abs(ranks - (np.arange(len(ranks)) + 0.5) / max(len(ranks), 1)).max(initial=0)
+    return Adequacy(
+        found, float(gap / _allowed(len(ranks) or 1, chance, target.settings.outliers)), rarest
+    )
+
+
+def _allowed(cells: int, chance: float, outliers: float) -> float:
+    """Massart's bound on the gap between cumulative distributions, and what outliers may add."""
+    return float(np.sqrt(np.log(2 / chance) / (2 * cells)) + outliers)
+
+
+def _with_rarest(match: Match, logs: Floats, chance: float) -> Match:
+    """The outcomes that are as unlikely as p hold at most p times their number, or their range."""
+    if match.ranks is None:
+        return match
+    ranges = [
+        np.ptp([*seen[[0, -1]], *own]) + 1
+        for (seen, _), own in zip(match.curves, match.sample.values.T, strict=True)
+    ]
+    misfit = float((logs.min() + np.log(ranges).sum()) / np.log(chance / len(logs)))
+    words = f"row {match.sample.rows[logs.argmin()]} is too unlikely, with ln p = {logs.min():.1f}"
+    return replace(match, misfit=misfit, worst=words) if misfit > max(match.misfit, 1) else match
 
 
 def _by_distributions(
     setup: Setup, samples: Sequence[Sample], chance: float, outliers: float
 ) -> Iterator[Match]:
-    experiment = joined(samples)
+    experiment, random = joined(samples), np.random.default_rng(int(samples[0].fingerprint, 16))
     view, solution = experiment.observe, solve_projected(setup, experiment)
     counts = solution.states.cpu().numpy() @ readout(view, setup.model.species).T
     p, shown = solution.probability, list[tuple[Ints, Floats, Floats]]()
@@ -145,24 +183,35 @@ def _by_distributions(
         shown.append((place, each[..., 0].cpu().numpy(), seen))
     for sample, weights in zip(samples, p.cpu().numpy(), strict=True):
         values, tests, curves = sample.tally[0][sample.tally[1]], [], []
+        ranks, variances = [], []
         for name, column, continuous, (place, law, seen) in zip(
             view, values.T, view.continuous, shown, strict=True
         ):
             fitted: Floats = law.T @ np.bincount(place, weights)
             gap = _largest_gap(np.sort(column), seen, fitted, continuous)
-            # Massart's bound, and what the outliers may add.
-            allowed = (np.log(2 / chance) / (2 * len(column))) ** 0.5 + outliers
+            allowed = _allowed(len(column), chance, outliers)
+            ranks.append(_ranks(column, seen, fitted, continuous, random))
+            variances.append(fitted @ (seen - fitted @ seen) ** 2)
             tests.append(
                 (gap / allowed, f"the distribution of {name} is off by {gap:.1%} of the cells")
             )
             curves.append((seen, fitted / (seen[1] - seen[0] if continuous else 1)))
         means = np.stack([(law @ seen)[place] for place, law, seen in shown], 1)
-        if len(view) > 1 and not outliers:
-            pairs = np.transpose(np.triu_indices(len(view), 1))
-            tests += _covariance_tests(
-                view, values, np.cov(means.T, aweights=weights, ddof=0), pairs, chance
-            )
-        yield Match(sample, curves, *max(tests))
+        covariance = np.atleast_2d(np.cov(means.T, aweights=weights, ddof=0))
+        np.fill_diagonal(covariance, variances)
+        tests += [] if outliers else _covariance_tests(view, values, covariance, chance)
+        yield Match(sample, curves, *max(tests), np.array(ranks))
+
+
+def _ranks(
+    cells: Floats, seen: Floats, fitted: Floats, continuous: bool, random: np.random.Generator
+) -> Floats:
+    """If the model is right they are uniform, since ties are broken at random."""
+    if continuous:
+        return np.interp(cells, seen, fitted.cumsum() - fitted / 2)
+    below = np.append(0, fitted.cumsum())
+    low, high = (below[np.searchsorted(seen, cells + half)] for half in (-0.5, 0.5))
+    return low + random.random(len(cells)) * (high - low)
 
 
 def _largest_gap(cells: Floats, seen: Floats, fitted: Floats, continuous: bool) -> float:
@@ -178,17 +227,21 @@ def _largest_gap(cells: Floats, seen: Floats, fitted: Floats, continuous: bool) 
 
 
 def _covariance_tests(
-    view: View, values: Floats, fitted: Floats, pairs: Ints, chance: float
+    view: View, values: Floats, fitted: Floats, chance: float
 ) -> list[tuple[float, str]]:
     apart, tests = values - values.mean(0), []
-    for i, j in pairs if len(values) > 30 else ():
+    for i, j in combinations_with_replacement(range(len(view)), 2) if len(values) > 30 else ():
         products = apart[:, i] * apart[:, j]
         # A sample without its rare large cells looks surer than it is, so its spread is scaled up.
-        short = max(abs(fitted[i, j]) / max(products.std() + abs(products.mean()), 1e-300), 1)
-        spread = max(products.std() * min(short, 10), (fitted[i, i] * fitted[j, j]) ** 0.5, 1e-9)
+        short = max(fitted[i, j] / max(products.mean(), 1e-300), 1) if i == j else 1
+        spread = max(
+            products.std() * short,
+            (fitted[i, i] * fitted[j, j]) ** 0.5,
+            fitted[i, j] ** 0.5 if i == j else 0,
+        )
         what = f"variance of {view[i]}" if i == j else f"covariance of {view[i]} and {view[j]}"
         tests.append(
-            _test(what, products.mean(), fitted[i, j], 1.5 * spread / len(values) ** 0.5, chance)
+            _test(what, products.mean(), fitted[i, j], 1.2 * spread / len(values) ** 0.5, chance)
         )
     return tests
 
@@ -218,8 +271,7 @@ def _by_moments(
             _test(f"mean of {name}", column.mean(), mean, spread / len(column) ** 0.5, chance)
             for name, column, mean, spread in zip(view, values.T, means, spreads, strict=True)
         ]
-        pairs = np.array([*combinations_with_replacement(range(count), 2)])
-        tests += _covariance_tests(view, values, covariance, pairs, chance)
+        tests += _covariance_tests(view, values, covariance, chance)
         apart, z = values - means, np.linspace(-5, 5, 201)
         distance = (apart @ np.linalg.pinv(covariance, 1e-12, hermitian=True) * apart).sum(1)
         logs[sample] = -distance / 2 - np.log(spreads * (2 * np.pi) ** 0.5).clip(min=0).sum()

@@ -34,6 +34,7 @@ class Beliefs:
     Attributes:
         low: (free,), of ln θ.
         high: Likewise.
+        possible: (free, 2), the range of θ that the prior and the detectors allow.
         start: The model's values, within those.
         information: (free, free), the prior's.
     """
@@ -72,10 +73,12 @@ class Beliefs:
                 else max(self.high[i], math.log(low or 1e-300) + _REACH)
             )
             self.low[i] = math.log(low) if low else min(self.low[i], self.high[i] - _REACH)
+        self.possible = np.tile([0, np.inf], (len(free), 1))
         for limits in [*ranges, *(_support(*law) for law in self._laws)]:
             for name, (low, high) in limits.items():
                 if name in free:
                     i = free.index(name)
+                    self.possible[i] = self.possible[i].clip(low, high)
                     self.low[i] = max(self.low[i], math.log(max(low, 1e-300)) + _INSIDE)
                     self.high[i] = min(self.high[i], math.log(high) - _INSIDE)
         for i in np.flatnonzero(self.low >= self.high).tolist():

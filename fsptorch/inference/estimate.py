@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _DRAWS = 128
+_MARKS = 24
 _HALVINGS = 8
 
 
@@ -114,10 +115,12 @@ class Fit:
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:
-        """The 95% range of each parameter, by those errors."""
+        """The 95% range of each parameter, by those errors, within what is possible."""
         reach = Z95 * np.array([*self.errors.values()])[:, None] * [-1, 1]
         with np.errstate(over="ignore"):
-            ends = np.exp(self.x[: len(self.free), None] + reach)
+            ends = np.exp(self.x[: len(self.free), None] + reach).clip(
+                *self.target.beliefs.possible.T[..., None]
+            )
         return dict(zip(self.free, map(tuple, ends.tolist()), strict=True))
 
     @property
@@ -135,10 +138,11 @@ class Fit:
     def replicates(self) -> dict[str, dict[str, float]]:
         """For each replicate, its own values of the parameters that vary."""
         target, values = self.target, np.exp(self.target.spreading @ self.x)
+        parts = target.parts[self.best.dataset[0] * target.days :]
         return {
-            day: {self.free[i]: float(own[i]) for i in target.varying}
-            for day, own in zip(target.days, values, strict=True)
-            if day
+            part[0].replicate: {self.free[i]: float(own[i]) for i in target.varying}
+            for part, own in zip(parts, values, strict=False)
+            if target.varying
         }
 
     @property
@@ -206,7 +210,7 @@ class Fit:
     def as_prior(self, logs: Floats, centre: Floats, spread: Floats) -> Prior:
         """Those draws of ln θ, (draw, free), which know the data that they have counted."""
         earlier = self.target.beliefs.prior.learned
-        cells = frozenset(s.fingerprint for s in self.data.samples).union(
+        cells = frozenset(m for s in self.data.samples for m in s.marks[:_MARKS].tolist()).union(
             *(e.cells for e in earlier)
         )
         done = frozenset(each.outline for each in self.data.experiments).union(

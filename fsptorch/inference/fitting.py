@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from fsptorch.fsp.method import FSP
 from fsptorch.inference.beliefs import Beliefs
 from fsptorch.inference.estimate import Fit
 from fsptorch.inference.scoring import Budget, climb
-from fsptorch.inference.target import Points, Settings, Target
+from fsptorch.inference.target import Points, Settings, Target, by_day
 from fsptorch.information.fisher import as_free, check_positive
 from fsptorch.information.replicates import Replicates, as_replicates
 from fsptorch.model.batch import Batch, Theta
@@ -31,6 +32,7 @@ from fsptorch.solving import as_method
 
 MAX_STARTS = 10_000
 _FOLD = 4  # Without a prior, 95% of the starts lie within this factor of the model's value.
+_MODEST = 2e9, 50_000  # The work and the states that a start gets at first.
 _TOGETHER = 1000  # Data sets.
 
 
@@ -94,8 +96,8 @@ def fit_each(
     if not isinstance(datasets, Sequence) or not datasets:
         raise InputError(f"datasets must be a list of data sets, not {datasets!r:.80}.")
     every, prior = [as_samples(data, model) for data in datasets], as_prior(prior)
-    for samples in every:
-        _check_new(samples, prior)
+    for data, samples in zip(datasets, every, strict=True):
+        _check_new(samples, prior, not isinstance(data, Cells))
     views = {sample.experiment.observe for samples in every for sample in samples}
     beliefs = Beliefs(
         model, as_free(free, model), prior, bounds, [view.parameters for view in views]
@@ -103,7 +105,7 @@ def fit_each(
     settings = Settings(
         as_replicates(replicates), outliers, as_method(method), as_device(device, prior.tensors)
     )
-    logs, fits = _starts(beliefs, starts, seed), list[Fit]()
+    logs, fits = _starts(beliefs, starts, seed), dict[int, Fit]()
     deadline = time.monotonic() + (np.inf if seconds is None else as_number(seconds, "seconds"))
     with tqdm(unit="step", disable=None if progress else True, leave=False) as bar:
 
@@ -115,31 +117,48 @@ def fit_each(
             Budget(as_whole(iterations, "iterations", 0), deadline, tell),
             max(_TOGETHER // len(logs), 1),
         )
-        for first in range(0, len(every), size):
-            target = Target(beliefs, every[first : first + size], settings)
+        days = np.array([len(by_day(samples, settings)) for samples in every])
+        alike = [np.flatnonzero(days == count) for count in np.unique(days)]
+        for group in (part for own in alike for part in np.split(own, range(size, len(own), size))):
+            target = Target(beliefs, [every[i] for i in group], settings)
             x = np.tile(
-                np.pad(logs, [(0, 0), (0, len(target.low) - logs.shape[1])]),
-                (len(target.datasets), 1),
+                np.pad(logs, [(0, 0), (0, len(target.low) - logs.shape[1])]), (len(group), 1)
             )
-            points = _scored(target, x, np.arange(len(target.datasets)).repeat(len(logs)), budget)
+            points = _scored(target, x, np.arange(len(group)).repeat(len(logs)), budget)
             status = climb(target, points, budget)
-            for own in np.arange(len(x)).reshape(-1, len(logs)):
-                fits.append(Fit(target, points[own], status[own], seed))
-    return fits
+            for i, own in zip(
+                group.tolist(), np.arange(len(x)).reshape(-1, len(logs)), strict=True
+            ):
+                fits[i] = Fit(target, points[own], status[own], seed)
+    return [fits[i] for i in range(len(every))]
 
 
 def _scored(target: Target, x: Floats, dataset: Ints, budget: Budget) -> Points:
-    """At the starts. One that rules out a cell is first moved to where the moments fit."""
-    points = target(x, dataset)
-    lost = np.flatnonzero(np.isinf(points.value))
-    if len(lost) and isinstance(target.settings.method, FSP):
+    """At the starts. One that rules out a cell, or is costly, goes to where the moments fit."""
+    method = target.settings.method
+    if not isinstance(method, FSP):
+        return target(x, dataset)
+    modest = target.by(
+        replace(
+            method,
+            max_work=min(method.max_work, _MODEST[0]),
+            max_states=min(method.max_states, _MODEST[1]),
+        )
+    )
+    points = modest(x, dataset)
+    if len(lost := np.flatnonzero(np.isinf(points.value))):
         with suppress(Error):  # Then the start's own reason stands.
             rough = target.by(LNA())
             moved = rough(x[lost], dataset[lost])
             climb(rough, moved, Budget(50, budget.deadline), rivals=False)
             if (changed := (moved.x != x[lost]).any(1)).any():
-                again = target(moved.x[changed], moved.dataset[changed])
-                points[lost[changed]] = again
+                again = modest(moved.x[changed], moved.dataset[changed])
+                sound = np.isfinite(again.value)
+                points[lost[changed][sound]] = again[sound]
+    # If no start of a data set is cheap, the model is large.
+    costly = np.array(["passes the limit" in reason for reason in points.reason])
+    if len(rest := np.flatnonzero(costly & ~np.isin(dataset, dataset[np.isfinite(points.value)]))):
+        points[rest] = target(x[rest], dataset[rest])
     return points
 
 
@@ -165,12 +184,13 @@ def _starts(beliefs: Beliefs, starts: int | Theta, seed: int) -> Floats:
     return logs.clip(beliefs.low, beliefs.high)
 
 
-def _check_new(samples: Sequence[Sample], prior: Prior) -> None:
-    """Refuse cells that the prior has counted. One small sample may agree by chance."""
+def _check_new(samples: Sequence[Sample], prior: Prior, listed: bool) -> None:
+    """Refuse cells that the prior has counted, or an earlier table of a list."""
     known = {mark for learned in prior.learned for mark in learned.cells}
-    for sample in samples if known else ():
-        if sample.fingerprint in known and len(np.unique(sample.values)) > 5:
+    for sample in samples if known or listed else ():
+        if not known.isdisjoint(sample.marks.tolist()):
             raise InputError(
-                f"the prior comes from a fit of these very cells ({sample}), so they would count "
-                "twice. Give only the new data, or all the data with the first prior."
+                f"the cells of the sample ({sample}) are also in another table, or in the fit that "
+                "the prior comes from, so they would count twice. Give each cell once."
             )
+        known.update(sample.marks[:100].tolist() if listed else ())

@@ -108,7 +108,7 @@ class Posterior:
         for i in target.varying:
             own = np.exp(self._x @ target.spreading[:, i].T)
             posterior[f"{target.free[i]} by replicate"] = (*axes, "replicate"), own
-            posterior.coords["replicate"] = target.days
+            posterior.coords["replicate"] = list(self.fit.replicates)
         stats = {
             "log_likelihood_total": self.log_likelihood.numpy(),
             "acceptance_rate": self._chance,

@@ -13,12 +13,14 @@ import torch
 from fsptorch.dynamics.setup import Method, Setup
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import InputError, LimitError, ModelError
+from fsptorch.fsp.method import FSP
 from fsptorch.inference.beliefs import Beliefs
 from fsptorch.inference.evidence import Scores
 from fsptorch.inference.likelihood import likelihood_of
 from fsptorch.information.replicates import Replicates
 from fsptorch.model.batch import Batch
 from fsptorch.protocol.cells import Sample
+from fsptorch.protocol.columns import label_key
 
 _WORTH = 2  # Of the spread that the user states, in replicates.
 _FARTHEST = 10.0  # Offset.
@@ -67,11 +69,24 @@ class Settings:
     device: torch.device
 
 
+def by_day(samples: Sequence[Sample], settings: Settings) -> list[list[Sample]]:
+    """The samples of each replicate, or all together if nothing varies."""
+    if not settings.replicates:
+        return [list(samples)]
+    days: dict[str, list[Sample]] = {}
+    for sample in samples:
+        days.setdefault(label_key(sample.replicate), []).append(sample)
+    if "" in days:
+        raise InputError("the data do not say each cell's replicate. Read them with `replicate`.")
+    return list(days.values())
+
+
 class Target:
     """For one data set, or for several that are fitted separately.
 
     Attributes:
-        days: The replicates' labels; one empty one if nothing varies between them.
+        days: The number of replicates in each, or 1 if nothing varies between them.
+        parts: The samples of each data set's replicates.
         spreading: (replicate, free, coordinate), from x to each replicate's ln θ.
         low: (coordinate,).
         high: Likewise.
@@ -85,34 +100,28 @@ class Target:
         self.model, self.free, replicates = beliefs.model, beliefs.free, settings.replicates
         self.varying = replicates.columns(self.free) if replicates else []
         self.guess = np.array([*replicates.spread.values()] if replicates else [])
-        labels = {sample.replicate: None for samples in datasets for sample in samples}
-        if replicates and "" in labels:
-            raise InputError(
-                "the data do not say each cell's replicate. Read them with `replicate`."
-            )
-        self.days = list(labels) if replicates else [""]
-        self.parts = [
-            [s for s in own if day in ("", s.replicate)] for own in datasets for day in self.days
-        ]
+        self.parts = [day for samples in datasets for day in by_day(samples, settings)]
+        self.days = len(self.parts) // len(datasets)
         self.likelihood = likelihood_of(self.parts, settings.method, settings.outliers)
-        size, offsets = len(self.free), len(self.days) * len(self.varying)
-        self.spreading = np.tile(np.eye(size, size + offsets), (len(self.days), 1, 1))
-        for day, own in enumerate(np.split(size + np.arange(offsets), len(self.days))):
+        size, offsets = len(self.free), self.days * len(self.varying)
+        self.spreading = np.tile(np.eye(size, size + offsets), (self.days, 1, 1))
+        for day, own in enumerate(np.split(size + np.arange(offsets), self.days)):
             self.spreading[day, self.varying, own] = 1
         self.low = np.pad(beliefs.low, (0, offsets), constant_values=-_FARTHEST)
         self.high = np.pad(beliefs.high, (0, offsets), constant_values=_FARTHEST)
         self.believed = np.pad(beliefs.information, (0, offsets))
 
     def by(self, method: Method) -> "Target":
-        """The same by a moment method."""
+        """The same by another method. Only the FSP allows for outliers."""
+        outliers = self.settings.outliers * isinstance(method, FSP)
         return Target(
-            self.beliefs, self.datasets, replace(self.settings, method=method, outliers=0)
+            self.beliefs, self.datasets, replace(self.settings, method=method, outliers=outliers)
         )
 
     @property
     def identity(self) -> str:
         """A text that differs between different targets."""
-        cells = [(s.fingerprint, s.replicate, s.experiment) for own in self.datasets for s in own]
+        cells = [s.fingerprint for own in self.datasets for s in own]
         probes = self.beliefs(
             np.stack([self.beliefs.start, (self.beliefs.low + self.beliefs.high) / 2])
         )[0]
@@ -127,12 +136,12 @@ class Target:
 
     def offsets(self, x: Floats) -> Floats:
         """(..., replicate, varying)."""
-        return x[..., len(self.free) :].reshape(*x.shape[:-1], len(self.days), len(self.varying))
+        return x[..., len(self.free) :].reshape(*x.shape[:-1], self.days, len(self.varying))
 
     def spread(self, x: Floats) -> Floats:
         """(..., varying). The shared value takes up one degree of freedom."""
         squares = _WORTH * self.guess**2 + (self.offsets(x) ** 2).sum(-2)
-        return np.sqrt(squares / (_WORTH + len(self.days) - 1))
+        return np.sqrt(squares / (_WORTH + self.days - 1))
 
     def setup(self, x: Floats, free: Sequence[str]) -> Setup:
         """With a member for each row of x and each replicate."""
@@ -147,7 +156,7 @@ class Target:
         self, x: Floats, dataset: Ints, near: Points | None = None, slopes: bool = True
     ) -> Points:
         """At those x. Points nearby make it cheaper, and let it give up on what is far worse."""
-        count, days, size = len(x), len(self.days), len(self.free)
+        count, days, size = len(x), self.days, len(self.free)
         part, hints, bar = (dataset[:, None] * days + np.arange(days)).ravel(), None, None
         if near:
             hints = near.hints.reshape(-1, 2)
@@ -189,7 +198,7 @@ class Target:
         found.information += (turned @ information.reshape(*shape, -1) @ self.spreading).sum(1)
 
     def _nowhere(self, x: Floats, dataset: Ints, reason: str) -> Points:
-        count, days = len(x), len(self.days)
+        count, days = len(x), self.days
         value, parts = np.full(count, -np.inf), np.full((count, days), -np.inf)
         slopes = np.zeros(x.shape), np.zeros((*x.shape, x.shape[1]))
         hints, reasons = np.full((count, days, 2), np.nan), np.full(count, reason, object)

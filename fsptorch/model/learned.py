@@ -13,12 +13,14 @@ class Learned:
         draws: (draw, name).
         centre: (name,), of the normal law of ln θ that stands for it as a density.
         covariance: (name, name), of the same.
-        cells: The fingerprints of the samples that it has counted.
-        experiments: The times and the observables of each experiment that those came from.
+        cells: Some marks of each of the samples that it has counted.
+        experiments: The outline of each experiment that those came from.
+        caveat: A sentence, if the fit is not to be trusted.
     """
 
     draws: Tensor
     centre: Tensor
     covariance: Tensor
-    cells: frozenset[str]
+    cells: frozenset[int]
     experiments: frozenset[tuple[tuple[float, ...], tuple[str, ...]]]
+    caveat: str = ""

@@ -126,7 +126,7 @@ class Prior:
             if log and columns[name].min() <= 0:
                 raise InputError(
                     f'the prior lets "{name}" be zero or negative, where it has no logarithm. '
-                    "Give it a positive prior, such as a lognormal, or set `log` to false."
+                    "Give it a positive prior, such as a lognormal, or design with `log` false."
                 )
         values = torch.stack([columns[name].log() if log else columns[name] for name in known])
         correlation, identity = values.corrcoef(), torch.eye(len(known), device="cpu").double()

@@ -17,6 +17,9 @@ from fsptorch.protocol.numerals import UNITS
 if TYPE_CHECKING:
     import pandas as pd
 
+_RUNS = 32
+_ODD = 0x2545F4914F6CDD1D
+
 
 @dataclass(frozen=True, eq=False)
 class Sample:
@@ -56,9 +59,28 @@ class Sample:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same for the same cells at the same time, however they are read and ordered."""
-        values = np.sort(self.values, axis=None)
-        return hashlib.sha256(np.append(values, self.time).tobytes()).hexdigest()[:16]
+        """It changes with the values, the labels, and what was done."""
+        done = f"{self.experiment} {self.replicate}".encode()
+        return hashlib.sha256(np.sort(self.values, axis=None).tobytes() + done).hexdigest()[:16]
+
+    @cached_property
+    def marks(self) -> Ints:
+        """Hashes of stretches of its columns, ascending, by which its cells are known again.
+
+        A stretch has so many changes of value that it does not recur by chance.
+        """
+        found = [np.zeros(0, np.int64)]
+        for column in np.ascontiguousarray(self.values.T):
+            first = np.flatnonzero(np.diff(column, prepend=np.nan))
+            runs = column[first].view(np.int64)
+            runs = (runs ^ (runs >> 29)) * _ODD + np.diff(first, append=len(column))
+            length = min(len(runs), _RUNS)
+            if length >= _RUNS // 2:
+                hashes = np.zeros(len(runs) - length + 1, np.int64)
+                for i in range(length):
+                    hashes = ((hashes ^ (hashes >> 31)) + runs[i : i + len(hashes)]) * _ODD
+                found.append(hashes)
+        return np.unique(np.concatenate(found))
 
     def __str__(self) -> str:
         replicate = self.replicate and f"replicate {self.replicate}"

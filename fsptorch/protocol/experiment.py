@@ -78,8 +78,9 @@ class Experiment:
 
     @property
     def outline(self) -> tuple[tuple[float, ...], tuple[str, ...]]:
-        """Its times and observables, by which it is known again."""
-        return tuple(sorted(set(self.times))), tuple(sorted(self.observe))
+        """Its times, and its observables and inputs in words, by which it is known again."""
+        done = (f"{name} = {signal}" for name, signal in self.inputs.items())
+        return tuple(sorted(set(self.times))), tuple(sorted([*self.observe, *done]))
 
     def cells_at(self, index: int, like: Tensor) -> Tensor:
         """The cells at the time of that index, differentiable."""

@@ -8,15 +8,16 @@ from typing import Any
 _EITHER_WAY = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")  # 1,234: thousands, or decimals?
 _THOUSANDS = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(?!\d)") for mark in ".,"}
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "nat", "null", "none", "nd", "-", "–"}
-_TIME = re.compile(r"(?:t(?:ime)?[\s_=:]*)?([-−+]?\d*[.,]?\d+)[\s_]*[(\[]?([a-z]*)\.?[)\]]?")
+_TIME = re.compile(r"([^\W\d]\w*?[\s_=:]*?)?([-−+]?\d*[.,]?\d+)[\s_]*[(\[]?([a-z']*)\.?[)\]]?")
 _SPELLINGS = {
+    "ms": "ms msec milliseconds",
     "s": "s sec secs second seconds",
-    "min": "min m mn mins minute minutes",
+    "min": "min m mn mins minute minutes '",
     "h": "h hr hrs hour hours",
     "d": "d day days",
 }
 UNITS = {word: unit for unit, words in _SPELLINGS.items() for word in words.split()}
-SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400}
+SECONDS = {"ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86400}
 
 
 def is_missing(text: str) -> bool:
@@ -59,6 +60,11 @@ def parse_number(cell: Any, mark: str) -> float:
 def parse_time(text: str) -> tuple[float, str] | None:
     """The number and the unit, if any, in a text such as "10min", "t = 2,5 h" or "30"."""
     match = _TIME.fullmatch(text.strip().casefold())
-    if not match or (match[2] and match[2] not in UNITS):
+    if not match or (match[3] and match[3] not in UNITS):
         return None
-    return float(match[1].replace(",", ".").replace("−", "-")), UNITS.get(match[2], "")
+    word = (match[1] or "").strip(" _=:")
+    if word not in ("", "t", "time") and not (
+        match[3] and match[1][-1] in " _"
+    ):  # As in RNA_10min.
+        return None
+    return float(match[2].replace(",", ".").replace("−", "-")), UNITS.get(match[3], "")

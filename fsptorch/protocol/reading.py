@@ -10,7 +10,7 @@ import numpy as np
 
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import InputError, located, unknown
-from fsptorch.model.values import MAX_COUNT, as_mapping
+from fsptorch.model.values import MAX_COUNT, as_mapping, as_number
 from fsptorch.protocol.cells import Cells, Sample, distinct_rows
 from fsptorch.protocol.columns import in_one_unit, label_key, labels_of, rows_with, times_of
 from fsptorch.protocol.experiment import Experiment
@@ -198,7 +198,9 @@ def _long(protocols: _Protocols, time: str | float, columns: list[int]) -> Cells
     table = protocols.table
     values, samples = table.values(columns), []
     times, unit = (
-        times_of(table, time) if isinstance(time, str) else (np.full(len(values), time), "")
+        times_of(table, time)
+        if isinstance(time, str)
+        else (np.full(len(values), as_number(time, "time")), "")
     )
     table.refuse(
         np.isnan(values).sum(1) == len(columns),

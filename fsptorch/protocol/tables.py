@@ -1,12 +1,8 @@
 """Tables as people and spreadsheets save them."""
 
-import csv
-import io
-import re
-import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,17 +10,15 @@ import numpy as np
 
 from fsptorch.engine.operator import Floats, Ints, Mask
 from fsptorch.errors import InputError, unknown
-from fsptorch.files import read_bytes, read_text
+from fsptorch.files import read_text
+from fsptorch.protocol.headers import Fits, Header, from_text, from_workbook
 from fsptorch.protocol.numerals import decimal_mark, is_missing, parse_number
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_PREAMBLE = 50  # Rows in which the header is looked for.
 _SAMPLED = 1000  # Rows in which other columns are asked for the decimal mark.
 _SPREADSHEETS = ".xlsx", ".xlsm", ".xls", ".ods"
-_UNIT = re.compile(r"(.*?)\s*[(\[]([^()\[\]]*)[)\]]")
-Fits = Callable[[str], object]
 
 
 @dataclass(frozen=True)
@@ -61,34 +55,37 @@ class Table:
         """
         import pandas as pd  # Slow to import, and only tables need it.
 
-        sought = _Header(expected, fits)
+        sought = Header(expected, fits)
         workbook = isinstance(source, Path) and source.suffix.lower() in _SPREADSHEETS
         if sheet is not None and not workbook:
             raise InputError("only a workbook has sheets. Leave `sheet` out.")
         names: Sequence[Any]
         if isinstance(source, pd.DataFrame):
-            cells = source.reset_index(drop=not any(source.index.names))
+            named = any(name and name not in source for name in source.index.names)
+            cells = source.reset_index(drop=not named, allow_duplicates=True)
             if source.index.dtype.kind == "i" and source.index.is_unique:
                 cells.index = source.index
             names, separator = [*cells.columns], ""
         elif workbook:
-            (names, cells), separator = _from_workbook(source, sought, sheet), ""
+            (names, cells), separator = from_workbook(source, sought, sheet), ""
         else:
-            names, cells, separator = _from_text(read_text(source), sought)
+            names, cells, separator = from_text(read_text(source), sought)
         header, units = map(list, zip(*map(sought.spelt, names or [""]), strict=True))
         for name in header:
             if name in expected and header.count(name) > 1:
                 raise InputError(f'two columns are called "{name}".')
         table = cls(header, units, cells.set_axis(range(cells.shape[1]), axis=1), separator)
-        return table._tidied()
+        return table._tidied(fits is None and len(header) > 1)
 
-    def _tidied(self) -> "Table":
+    def _tidied(self, marked: bool) -> "Table":
+        """With `marked`, a row that says NA throughout is empty too. Else it is a missing cell."""
         empty = np.ones(len(self.cells), bool)
-        comment = (
-            self._matching(0, lambda cell: cell.startswith("# ")) if self.separator else ~empty
-        )
+        comment = self._matching(0, lambda c: c[:2] == "# ") if self.separator else ~empty
         for column in range(self.cells.shape[1]):
-            empty[empty] = self[empty]._matching(column, is_missing)
+            empty[empty] = self[empty]._matching(column, is_missing if marked else lambda c: not c)
+            comment[comment] = self[comment]._matching(
+                column, lambda c: not np.isfinite(parse_number(c, "."))
+            )
         table = self[~(empty | comment)]
         if not len(table.cells):
             raise InputError("there are no rows under the header.")
@@ -120,7 +117,10 @@ class Table:
         return cells.tolist(), which
 
     def _matching(self, column: int, test: Fits) -> Mask:
-        cells, which = self.distinct(column)
+        own = self.cells[column]
+        which, cells = (
+            own.map(str) if own.dtype == object and not self.separator else own
+        ).factorize(use_na_sentinel=False)
         return np.array([test(str(cell).strip()) for cell in cells], bool)[which]
 
     def values(self, columns: Sequence[int]) -> Floats:
@@ -176,109 +176,3 @@ class Table:
                 f'row {rows[0]}, column "{self.header[column]}": {text}.'
                 + f" Likewise in row(s) {others}." * (len(rows) > 1)
             )
-
-
-@dataclass(frozen=True)
-class _Header:
-    """What is known of a header."""
-
-    expected: Sequence[str]
-    fits: Fits | None
-
-    def spelt(self, cell: Any) -> tuple[str, str]:
-        """The name, as expected if it is alike, and any unit after it."""
-        text = "" if cell != cell or cell is None else str(cell).strip()
-        bracketed = _UNIT.fullmatch(text)
-        for name, unit in [(text, ""), *([bracketed.groups()] if bracketed else [])]:
-            alike = [each for each in self.expected if _plain(each) == _plain(name)]
-            if name in alike or len(alike) == 1:
-                return name if name in alike else alike[0], unit
-        return text, ""
-
-    def best(self, rows: Iterable[Sequence[Any]]) -> tuple[int, int, int, Sequence[Any]]:
-        """The row that is most like it, after its merits: the second is minus its number."""
-        merits: list[Any] = [(0, 0, 0, [])]
-        for number, row in enumerate(islice(rows, _PREAMBLE), 1):
-            names = [self.spelt(cell)[0] for cell in row]
-            known = sum(name in self.expected for name in names)
-            # Rows of counts may fit too, so of those the first is taken.
-            fitting = sum(bool(self.fits(name)) for name in names) if self.fits else 0
-            if not "".join(names[:1]).startswith("# "):
-                merits.append((known + min(fitting, 2), -number, fitting, row))
-        return max(merits, key=lambda merit: merit[:3])
-
-    def missing(self, first: str) -> InputError:
-        """The error for a table without it."""
-        wanted = f"any of: {', '.join(self.expected)}" if self.expected else "times"
-        return InputError(f'no header row names {wanted}. The table begins "{first:.200}".')
-
-
-def _from_text(text: str, sought: _Header) -> tuple[Sequence[Any], "pd.DataFrame", str]:
-    import pandas as pd
-
-    lines = [
-        line.strip(" \r")
-        for line in text.removeprefix("\ufeff")
-        .replace("\r\n", "\n")
-        .replace("\r", "\n")
-        .split("\n")
-    ]
-    try:
-        (found, back, _, names), separator = max(
-            (
-                (sought.best(csv.reader(lines, delimiter=each, skipinitialspace=True)), each)
-                for each in ",;\t| "
-            ),
-            key=lambda candidate: candidate[0][:3],
-        )
-        if not found:
-            raise sought.missing(next(filter(None, lines), ""))
-        separator = separator if len(names) > 1 else ";"  # Then a comma is part of a number.
-        cells = pd.read_csv(
-            io.StringIO("\n".join(lines)),
-            sep=separator,
-            names=range(max(len(names), 1 + max(line.count(separator) for line in lines))),
-            dtype=object,
-            na_filter=False,
-            skipinitialspace=True,
-            skip_blank_lines=False,
-        )
-    except (csv.Error, pd.errors.ParserError) as error:
-        raise InputError(f"this is not a table: {str(error).strip()}.") from None
-    cells.index += 1
-    return names, cells.iloc[-back:], separator
-
-
-def _from_workbook(
-    path: Path, sought: _Header, sheet: str | None
-) -> tuple[Sequence[Any], "pd.DataFrame"]:
-    import pandas as pd
-    from python_calamine import CalamineError
-
-    try:
-        sheets = pd.read_excel(
-            io.BytesIO(read_bytes(path)),
-            None,
-            header=None,
-            dtype=object,
-            engine="calamine",
-            na_filter=False,
-        )
-    except (CalamineError, ValueError, zipfile.BadZipFile):
-        raise InputError("this is not a workbook. If it is text, name it .csv.") from None
-    if sheet is not None and sheet not in sheets:
-        raise InputError(unknown("sheet", sheet, sheets))
-    merits = {n: sought.best(s.values) for n, s in sheets.items() if sheet in (None, n)}
-    most = max(merit[0] for merit in merits.values())
-    names = [name for name, merit in merits.items() if merit[0] == most]
-    if not most:
-        raise sought.missing(", ".join(map(str, sheets[names[0]].values[:1].ravel())))
-    if len(names) > 1:
-        raise InputError(f"several sheets have such a header: {', '.join(names)}. Give `sheet`.")
-    cells = sheets[names[0]]
-    cells.index += 1
-    return [*merits[names[0]][3]], cells.iloc[-merits[names[0]][1] :]
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.casefold())

@@ -143,3 +143,19 @@ def test_a_wall_is_no_runaway_but_a_forgotten_decay_is():
     assert float(walled) == pytest.approx(one_species(lambda n: (20.0 - n) ** 2, 21), rel=1e-6)
     with pytest.raises(ft.ModelError, match="X can grow without bound"):
         ft.stationary(ft.Model(["G -> H; G", "H -> G; H", " -> X; 5 * H"], initial={"G": 1}))
+
+
+def test_a_set_too_wide_to_eliminate(monkeypatch):
+    reactions = [
+        "off -> on; a * off",
+        "on -> off; on",
+        " -> N; 9 * on",
+        "N -> C; e * N",
+        "C -> ; C / 5",
+    ]
+    model = ft.Model(reactions, {"a": 0.2, "e": 0.3}, initial=ft.Stationary({"off": 1}))
+    experiment = ft.Experiment([0], 1, ["N", "C"])
+    exact = ft.fisher(model, experiment)
+    monkeypatch.setattr("fsptorch.fsp.stationary._MUCH_WORK", 0)
+    monkeypatch.setattr("fsptorch.engine.balance.occupation", None)
+    np.testing.assert_allclose(ft.fisher(model, experiment), exact, rtol=1e-6)

@@ -136,7 +136,7 @@ def test_a_design_buys_days_when_they_differ(spread, days):
 def test_a_fit_is_the_next_prior_and_counts_once():
     first, more = ft.fit(AT_REST, DATA, free=["k"]), ft.simulate(AT_REST, ONCE, seed=1)
     best = ft.rank(AT_REST, ONCE, first.prior, free=["k"]).best
-    assert best.knowledge.prior[0].item() == pytest.approx(TOTAL, rel=1e-2)
+    assert best.knowledge.earlier[0].item() == pytest.approx(TOTAL, rel=1e-2)
     assert np.exp(best.score) == pytest.approx(2 * TOTAL, rel=1e-2)
     second, both = (
         ft.fit(AT_REST, more, first.prior, free=["k"]),
@@ -153,10 +153,7 @@ def test_a_fit_is_the_next_prior_and_counts_once():
 def test_a_wrong_model_is_caught_and_a_right_one_is_not(method):
     bursty = ft.Model([" -> geometric(3) X; k", "X -> ; g * X"], {"k": 3, "g": 1})
     datasets = ft.simulate(bursty, ft.Experiment([1, 4], 300, ["X"]), datasets=20)
-    assert (
-        sum(bool(ft.check_fit(f).misfits) for f in ft.fit_each(bursty, datasets, method=method))
-        <= 1
-    )
+    assert sum(not ft.check_fit(f).fits for f in ft.fit_each(bursty, datasets, method=method)) <= 1
     wrong = ft.check_fit(ft.fit(immigration(), datasets[0], method=method, starts=1))
     assert wrong.verdict.startswith("The model does not fit: 2 of 2")
 
@@ -181,3 +178,55 @@ def test_validation_tells_a_sound_design_from_a_weak_one():
 def test_stl1_is_fitted_better_than_published(outside):
     found = ft.fit(published.STL1, published.stl1_cells(outside("smfish")), starts=1, iterations=6)
     assert found.log_likelihood > -24761
+
+
+def test_cells_are_known_again_in_a_longer_or_regrouped_table():
+    frame = ft.simulate(AT_REST, ft.Experiment([0], 900, ["X"]), {"k": 0.4}).to_frame()
+    frame["day"] = np.arange(900) // 300
+    first = ft.read_cells(frame, counts=["X"], where={"day": [0, 1]})
+    prior = ft.fit(AT_REST, first, free=["k"], starts=1).prior
+    for options in {}, {"replicate": "day"}, {"where": {"day": 1}}:
+        with pytest.raises(ft.InputError, match="twice"):
+            ft.fit(AT_REST, ft.read_cells(frame, counts=["X"], **options), prior, free=["k"])
+    with pytest.raises(ft.InputError, match="twice"):
+        ft.fit(AT_REST, [first, first])
+    assert ft.fit(
+        AT_REST, ft.read_cells(frame, counts=["X"], where={"day": 2}), prior, free=["k"]
+    ).converged
+
+
+def test_each_data_set_has_its_own_replicates():
+    days = ft.Replicates({"k": 0.3})
+    datasets = [ft.simulate(AT_REST, [ONCE] * n, replicates=days, seed=n) for n in (3, 5, 3)]
+    for data, found in zip(
+        datasets, ft.fit_each(AT_REST, datasets, free=["k"], replicates=days), strict=True
+    ):
+        alone = ft.fit(AT_REST, data, free=["k"], replicates=days, starts=1)
+        assert (found.errors["k"], found.aic) == pytest.approx(
+            (alone.errors["k"], alone.aic), rel=1e-3
+        )
+
+
+@pytest.mark.parametrize("kind", ["scattered times", "one stray", "too wide"])
+def test_misfits_that_no_one_histogram_shows(kind):
+    random = np.random.default_rng(0)
+    times = np.arange(450) % 150 if kind == "scattered times" else 0
+    counts = random.poisson(
+        random.gamma(20 if kind == "scattered times" else 100, 1, 450)
+        * (2 if kind == "scattered times" else 0.5)
+    )
+    if kind == "one stray":
+        counts = np.append(random.poisson(50, 449), 120)
+    data = ft.read_cells(pd.DataFrame({"time": times, "X": counts}), counts=["X"])
+    assert not ft.check_fit(ft.fit(AT_REST, data, free=["k"], starts=1)).fits
+
+
+def test_a_costly_start_goes_by_way_of_the_moments():
+    found = ft.fit(
+        immigration(1e6, initial=ft.Stationary()),
+        DATA,
+        free=["k"],
+        bounds={"k": (1, 1e6)},
+        starts=1,
+    )
+    assert found.theta["k"].item() == pytest.approx(TOTAL / 40, rel=1e-3)

@@ -103,7 +103,8 @@ def test_only_a_way_back_is_split_off(text, variance):
         ),
         (BASE + "at time > 0: k = 1", {"initial": ft.Stationary()}, relaxed(12, 2)),
         (
-            "compartment c = 9; species $I in c = 2; substanceOnly species X = 0; => X; I; X => ; X / 2",
+            "compartment c = 9; species $I in c = 2;"
+            " substanceOnly species X = 0; => X; I; X => ; X / 2",
             {"inputs": {"I": 6}},
             relaxed(0, 12),
         ),

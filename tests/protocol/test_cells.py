@@ -102,3 +102,34 @@ def test_the_published_tables(outside):
     frame = pd.read_csv(folder / "Result_Exp1_rep2_RNA_TMR_total.csv")
     assert len(wide) == 11_358
     assert wide.to_frame()["RNA"].sum() == np.nansum(frame)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("RNA_0min,RNA_10min\n0,12\n1,9\n", {"wide": "X"}, [("", 0, [0, 1]), ("", 10, [12, 9])]),
+        ("Exp 3 2024\n0',10'\n0,12\n", {"wide": "X"}, [("", 0, [0]), ("", 10, [12])]),
+        ("cell,30min\n1,12\n2,9\n", {"wide": "X"}, [("", 30, [12, 9])]),
+        ("untreated,late\n0,12\n1,9\n", {"wide": "X"}, "no header row names times"),
+        ("0,5\n1,2\nNA,NA\n3,4\n", {"wide": "X"}, "row 3.*missing"),
+        ("X\n3\nNA\n5\n", {"time": 1}, "row 3.*missing"),
+        ("note,time,X\n# 2 nuclei,1,4\n# checked\n,1,5\n", {}, [("", 1, [4, 5])]),
+        ('time\tX\tnote\n1\t4\t"\n1\t5\t\n1\t6\t"\n', {}, "one cell of several rows"),
+        ("Time (min) X area\n0 3 250\n", {}, [("", 0, [3])]),
+        ("time cell area X\n0 250 3\n", {}, "4 words for 3 columns"),
+        (
+            "time,X,c\n1,2,+\n1,3,-\n1,4,3.1\n1,5,3.10\n",
+            {"condition": "c"},
+            [("+", 1, [2]), ("-", 1, [3]), ("3.1", 1, [4]), ("3.10", 1, [5])],
+        ),
+        ('time,X,d\n1,2,1.0\n1,3,"1,000"\n1,4,\n', {"where": {"d": 1}}, [("", 1, [2])]),
+        ("time,X,d\n1,2,a\n1,3,\n1,4,\n", {"where": {"d": "a"}}, "label is missing"),
+    ],
+)
+def test_a_table_is_read_right_or_refused(tmp_path, text, options, expected):
+    options = options if "wide" in options else options | {"counts": ["X"]}
+    if isinstance(expected, list):
+        assert content(read(tmp_path, text, **options)) == expected
+        return
+    with pytest.raises(ft.InputError, match=expected):
+        read(tmp_path, text, **options)
