@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -250,13 +251,16 @@ def calibrate(
     """The fastest setting whose error over the promised one is below 1, and the true answer."""
     boxes = _boxes(job, roomy)
     truth = answer(job, _careful(boxes[-2]), np.inf)
-    box = next(
-        b
-        for b in boxes
-        if excess(answer(job, _careful(b, 1e-9 if _narrow(b) else 1e-7), np.inf), truth) < 0.9
-    )
+
+    def enough(box: tuple[int, ...]) -> bool:
+        return (
+            excess(answer(job, _careful(box, 1e-9 if _narrow(box) else 1e-7), np.inf), truth) < 0.9
+        )
+
+    box = boxes[bisect_left(boxes, True, hi=len(boxes) - 2, key=enough)]
     methods = ["RK23", "RK45", "expm_multiply"]
-    methods.insert(0 if _narrow(box) else 3, "BDF")
+    if _narrow(box):  # On a wide box, one of its factorisations outlasts the others' whole solves.
+        methods.insert(0, "BDF")
     best, seconds = Setting(box), np.inf
     for method in methods:
         for tolerance in 10.0 ** -np.arange(3, 10):

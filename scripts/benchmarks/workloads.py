@@ -5,8 +5,8 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -17,34 +17,13 @@ import torch
 import fsptorch as ft
 from fsptorch.planning.designs import Bench
 from fsptorch.planning.strategies import scattered
-from scripts.benchmarks import baselines, systems
+from scripts.benchmarks import baselines, fits, large, peers, systems
 from scripts.benchmarks.reporters import Reporters
+from scripts.benchmarks.rows import Row, timed
 from tests import ruess
 from tests.catalogue import telegraph, total_error
 
 _MEMORY = 2.0  # GiB, for the toggle study.
-
-
-@dataclass(frozen=True)
-class Row:
-    """One measured figure, and whether it reaches its target."""
-
-    name: str
-    figure: str
-    target: str
-    reached: bool
-    detail: str
-
-    def __str__(self) -> str:
-        verdict = "reached" if self.reached else "MISSED"
-        return f"{self.name:22} {self.figure:>10}  {verdict:7} {self.target:8} {self.detail}"
-
-
-def timed(call: Callable[[], Any]) -> tuple[float, Any]:
-    """The seconds that a call takes, and its result."""
-    began = time.perf_counter()
-    result = call()
-    return time.perf_counter() - began, result
 
 
 def speed_up(name: str, ratio: float, target: float, error: float, detail: str) -> Row:
@@ -311,6 +290,12 @@ WORKLOADS = {
     "dual-reporter": dual_reporter,
     "switch-search": switch_search,
     "toggle-search": toggle_search,
+    "stl1-likelihood": fits.stl1_likelihood,
+    "stl1-gradient": fits.stl1_gradient,
+    "fits": fits.fits,
+    "table": fits.table,
+    "simulation": peers.simulation,
+    "large": large.large,
     "threads": threads,
     "scaling": scaling,
     "start-up": start_up,

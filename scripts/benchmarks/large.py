@@ -1,0 +1,79 @@
+"""Three large models. SciPy is given a sparse matrix on the states that fsptorch found."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import scipy.sparse as sp
+from scipy.integrate import solve_ivp
+from scipy.sparse.linalg import expm_multiply
+
+import fsptorch as ft
+from scripts.benchmarks.rows import Row, timed
+
+_V = 6.0221415e8
+GOUTSIAS = ft.Model(
+    [
+        "RNA -> RNA + M; 0.043 * RNA",
+        "M -> ; 0.0007 * M",
+        "DNA_D -> DNA_D + RNA; 0.0715 * DNA_D",
+        "RNA -> ; 0.0039 * RNA",
+        f"DNA + D -> DNA_D; {0.012e9 / _V} * DNA * D",
+        "DNA_D -> DNA + D; 0.4791 * DNA_D",
+        f"DNA_D + D -> DNA_2D; {0.00012e9 / _V} * DNA_D * D",
+        "DNA_2D -> DNA_D + D; 0.8765e-11 * DNA_2D",
+        f"2 M -> D; {0.05e9 / _V / 2} * M * (M - 1)",
+        "D -> 2 M; 0.5 * D",
+    ],
+    initial={"M": 2, "D": 6, "DNA": 2},
+)
+_RING = [(1, 2), (2, 3), (3, 1)]
+REPRESSILATOR = ft.Model(
+    [text for i, j in _RING for text in (f" -> X{i}; 100 / (1 + 20 * X{j}^6)", f"X{i} -> ; X{i}")],
+    initial={"X1": 21},
+)
+STIFF_TOGGLE = ft.Model(
+    [" -> U; 5000 / (1 + V^2.5)", "U -> ; U", " -> V; 1600 / (1 + U^1.5)", "V -> ; V"],
+    initial={"U": 100},
+)
+MODELS = {
+    "repressilator": (REPRESSILATOR, 10),
+    "stiff toggle": (STIFF_TOGGLE, 30),
+    "Goutsias": (GOUTSIAS, 300),
+}
+_TRIAL = 300  # Rate × time.
+
+
+def large() -> Iterator[Row]:
+    """SciPy's explicit methods cost the same throughout, so a short stretch is scaled."""
+    ft.solve(REPRESSILATOR, ft.Experiment([0.01]))
+    for name, (model, end) in MODELS.items():
+        try:
+            own, found = timed(partial(ft.solve, model, ft.Experiment([end])))
+        except ft.LimitError as error:
+            yield Row(f"large: {name}", "refused", "5×", False, str(error)[:90])
+            continue
+        exported = ft.generator(model, ft.Experiment([end]))
+        entries = exported.matrix.values().numpy(), tuple(exported.matrix.indices().numpy())
+        matrix, start = sp.csr_array(entries, exported.matrix.shape), exported.start.numpy()
+        span = _TRIAL / abs(matrix.diagonal()).max()
+        start = expm_multiply(matrix * span, start)  # Past the first transient.
+        calls = [partial(expm_multiply, matrix * span, start)]
+        calls += [
+            partial(
+                solve_ivp,
+                lambda _, p, a=matrix: a @ p,
+                (0, span),
+                start,
+                method,
+                [span],
+                rtol=1e-4,
+                atol=1e-10,
+            )
+            for method in ("RK23", "RK45")
+        ]
+        scipy = min(timed(call)[0] for call in calls) * end / span
+        lost, states = float(found.lost_mass.max()), found.effort.states
+        detail = f"{own:.1f} s, {states:,} states; SciPy {scipy:.0f} s, {len(start):,} states"
+        yield Row(
+            f"large: {name}", f"{scipy / own:.3g}×", "5×", scipy / own >= 5 and lost < 1e-6, detail
+        )
