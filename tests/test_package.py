@@ -3,8 +3,10 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 import fsptorch as ft
+from fsptorch.app.cli import app
 from fsptorch.app.study import Study
 from scripts.benchmarks.systems import toggle_study
 from tests.conftest import ROOT
@@ -54,3 +56,35 @@ def test_the_toggle_study_runs_on_one_sample():
     ranking = Study.read(ROOT / "experiments/toggle.toml", samples=1).rank()
     assert list(ranking.space) == list(toggle_study().designs)
     assert ranking.best.gain > 2
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if "tutorial" in p.name], ids=lambda p: p.name)
+def test_a_tutorial_can_be_followed(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for kind, text in re.findall(r"```(toml|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        if kind == "toml":
+            with open("study.toml", "a", encoding="utf-8") as study:
+                study.write(text)
+            continue
+        for line in text.splitlines():
+            done = CliRunner().invoke(app, line.split()[1:], catch_exceptions=False)
+            print(done.output)
+            assert done.exit_code == 0
+    # Each ends with a fit, whose wording says whether the steps agree with each other.
+    assert re.search("The model fits|data sets bear out", done.output)
+
+
+def test_links_in_the_manual_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+                assert anchor in slugs, (page.name, anchor)
+
+
+def test_the_api_page_lists_the_public_names():
+    table = re.findall(r"^\|.*", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", "".join(table))) == set(ft.__all__)

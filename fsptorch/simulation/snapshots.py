@@ -1,6 +1,7 @@
 """The table of cells that an experiment might give."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from fsptorch.dynamics.setup import Method, Setup
 from fsptorch.engine.devices import Device
 from fsptorch.engine.operator import Floats, Ints
-from fsptorch.errors import InputError, LimitError
+from fsptorch.errors import InputError, LimitError, UnsuitedError
 from fsptorch.fsp.method import FSP
 from fsptorch.fsp.solve import solve_projected
 from fsptorch.information.replicates import Replicates, as_replicates
@@ -24,6 +25,7 @@ from fsptorch.simulation.paths import Gillespie, follow
 from fsptorch.solving import as_method
 
 MAX_CELLS = 10**8
+_FEW_STATES, _LITTLE_WORK = 20_000, 1e9
 # Given the index of a time, the observables' counts in its cells: (data set, cell, observable).
 Draw = Callable[[int], Floats | Ints]
 
@@ -50,7 +52,8 @@ def simulate(
         replicates: Makes each experiment of the list a replicate, with its own values.
         seed: Of all the draws.
         method: By default cells are drawn from `FSP()`. `Gillespie()` is exact too, and suits
-            many species. A moment method draws from a normal law, which suits large counts.
+            many species. A moment method is used only where the counts are too large for a
+            quick FSP, and draws from a lognormal law.
         device: Where to solve.
     """
     experiments, count = (
@@ -119,30 +122,47 @@ def _sampler(
         experiment.observe,
     )
     sizes = [int(cells) * count // members for cells in experiment.cells]
-    if isinstance(method, Gillespie):
 
-        def by_paths(i: int) -> Ints:
-            until = Experiment([experiment.times[i]], inputs=experiment.inputs)
-            paths = follow(model, batch, until, sizes[i], method, random)
-            return (paths @ matrix.T).reshape(count, -1, len(view))
+    def by_paths(i: int) -> Ints:
+        until = Experiment([experiment.times[i]], inputs=experiment.inputs)
+        own = method if isinstance(method, Gillespie) else Gillespie()
+        paths = follow(
+            model, replace(batch, values=batch.values.cpu()), until, sizes[i], own, random
+        )
+        return (paths @ matrix.T).reshape(count, -1, len(view))
 
-        return by_paths
-    setup = Setup(model, batch, (), method)
-    if isinstance(method, FSP):
-        solution = solve_projected(setup, experiment)
+    def by_states(fsp: FSP) -> Draw:
+        solution = solve_projected(Setup(model, batch, (), fsp), experiment)
         counts = solution.states.cpu().numpy() @ matrix.T
         chances = solution.probability.reshape(members, len(sizes), -1).cpu().numpy()
         return lambda i: np.stack(
             [random.choice(counts, sizes[i], p=p / p.sum()) for p in chances[:, i]]
         ).reshape(count, -1, len(view))
-    moments = solve_moments(setup, experiment)
+
+    if isinstance(method, Gillespie):
+        return by_paths
+    if isinstance(method, FSP):
+        return by_states(method)
+    with suppress(LimitError, UnsuitedError):
+        return by_states(FSP(max_states=_FEW_STATES, max_work=_LITTLE_WORK / members))
+    moments = solve_moments(Setup(model, batch, (), method), experiment)
     means = torch.stack([moments.mean(name) for name in view], -1).reshape(members, len(sizes), -1)
     pairs = torch.stack([moments.covariance(a, b) for a in view for b in view], -1)
     squares = pairs.reshape(*means.shape, -1).cpu().numpy()
 
-    def by_moments(i: int) -> Floats:
+    def by_moments(i: int) -> Floats | Ints:
+        if (squares[:, i].diagonal(0, 1, 2) < 1).any():  # Rounding would spoil the moments.
+            return by_paths(i)
         laws = zip(means[:, i].cpu().numpy(), squares[:, i], strict=True)
-        cells = [random.multivariate_normal(*law, sizes[i], check_valid="ignore") for law in laws]
-        return np.stack(cells).round().clip(min=0).reshape(count, -1, len(view))
+        cells = [_lognormal(*law, sizes[i], random) for law in laws]
+        return np.stack(cells).reshape(count, -1, len(view))
 
     return by_moments
+
+
+def _lognormal(mean: Floats, covariance: Floats, size: int, random: np.random.Generator) -> Floats:
+    """Counts with those moments. A normal law would have to be cut at 0, which shifts them."""
+    unrounded = covariance - np.eye(len(mean)) / 12
+    spread = np.log1p((unrounded / np.outer(mean, mean)).clip(min=-0.999))
+    centre = np.log(mean) - spread.diagonal() / 2
+    return np.exp(random.multivariate_normal(centre, spread, size, check_valid="ignore")).round()

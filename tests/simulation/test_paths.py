@@ -109,3 +109,19 @@ def test_snapshots_by_every_method(method):
         assert found.size().tolist() == [2000, 3000]
         np.testing.assert_allclose(found.mean().astype(float), mean, rtol=0.02)
         np.testing.assert_allclose(found.var().astype(float), mean, rtol=0.12)
+
+
+@pytest.mark.parametrize("size", [4, 4000])
+def test_cells_from_moments_have_those_moments_though_they_reach_zero(size):
+    model = ft.Model([f" -> geometric({size}) X; 0.5", "X -> ; X"])
+    experiment, variance = ft.Experiment([9], 400_000, ["X"]), size * (1 + size) / 2
+    drawn = ft.simulate(model, experiment, method=ft.SampleMoments()).to_frame()["X"]
+    assert drawn.mean() == pytest.approx(size / 2, abs=4 * (variance / len(drawn)) ** 0.5)
+    assert drawn.var() == pytest.approx(variance, rel=0.1)
+
+
+def test_a_rare_species_beside_an_abundant_one_is_drawn_exactly():
+    model = ft.Model([" -> M; 0.2", " -> geometric(40000) X; 1"])
+    experiment = ft.Experiment([1], 40_000, ["M", "X"])
+    drawn = ft.simulate(model, experiment, method=ft.SampleMoments()).to_frame()
+    assert (drawn[["M", "X"]] == 0).mean().tolist() == pytest.approx(np.exp([-0.2, -1]), abs=0.01)
