@@ -75,7 +75,11 @@ def solution_of(problem: Problem, experiment: Experiment, moment: Moment | None 
 
     merged = Snapshots.merge(kept)
     readings = Tree(problem.model, [experiment]).readings[0]
-    rows = np.lexsort((merged.mark, merged.sample)).reshape(len(batch), -1)[:, readings]
+    # A sample that was solved again appears twice, and the later one counts.
+    rows = np.full((len(batch), max(readings) + 1), -1)
+    np.maximum.at(rows, (merged.sample, merged.mark), np.arange(len(merged.mark)))
+    assert rows.min() >= 0
+    rows = rows[:, readings]
     order = np.lexsort(merged.states.T[::-1])
     states = merged.states[order]
 

@@ -33,7 +33,7 @@ from fsptorch.protocol.experiment import Experiment, readout
 
 _FINEST = 1e-9 * LEAST
 _MOST_ERROR = 1e5  # Times the tolerance. With very many cells, a relative error would be too much.
-_RELATIVE = 10.0  # The error estimated for a step, over that allowed to each cell's probability.
+_RELATIVE = 3.0  # The error estimated for a step, over that allowed to each cell's probability.
 _STEPS = 30  # The leak, over the error of a step.
 _LONGEST_ADJOINT = 1e10  # The largest n / p for which the adjoint pass is accurate.
 
