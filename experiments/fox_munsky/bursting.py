@@ -49,7 +49,7 @@ def fig2(run: Run) -> None:
             normal = norm.pdf(x, rest.mean("RNA").item(), rest.variance("RNA").item() ** 0.5)
             ax.plot(x, normal, color=PURPLE, label="Gaussian")
             ax.set(title=f"{case}: α = {alpha}", xlabel="RNA per cell", ylabel="probability")
-            ax.set_ylim(0, min(ax.get_ylim()[1], 0.06))
+            ax.set_ylim(0, min(ax.get_ylim()[1], 0.08))
         axes[0].legend()
 
 

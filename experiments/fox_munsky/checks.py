@@ -64,12 +64,18 @@ def fig5(run: Run) -> None:
                 values = criterion(ft.fisher(gene(), designs, **options)).cpu()
                 top.loglog(PERIODS, values, color=COLOURS[name], label=name)
                 bottom.loglog(values[np.isin(PERIODS, checked)], seen, ".", color=COLOURS[name])
-                best[title][name] = PERIODS[values.argmax()]
+                # The shortest that is as good as any, since some curves end in a plateau.
+                best[title][name] = PERIODS[(values > 0.9999 * values.max()).numpy().argmax()]
             top.loglog(checked, seen, "^", color=ORANGE, markersize=4, label="FSP fits")
             top.set(xlabel="sampling period (min)", ylabel=title, ylim=(1e-4 * seen.max(), None))
             bottom.axline((1, 1), (10, 10), color="black", lw=0.5)
             limits = top.get_ylim()[0], 10 * seen.max()
-            bottom.set(xlabel="expected", ylabel="found by FSP fits", xlim=limits, ylim=limits)
+            bottom.set(
+                xlabel="expected by each method",
+                ylabel="found by FSP fits",
+                xlim=limits,
+                ylim=limits,
+            )
         axes[0, 0].legend()
 
 

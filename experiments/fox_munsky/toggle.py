@@ -30,9 +30,20 @@ def _checked(run: Run, name: str, hours: list[float], free: list[str]) -> None:
     with run.figure(name, size, size, squeeze=False) as axes:
         axes[0, 0].figure.set_size_inches(max(1.9 * size, 5), max(1.7 * size, 3.6))
         for (row, column), ax in np.ndenumerate(axes):
-            ax.plot(*found.offsets[:, [column, row + 1]].T, ".", color=GREY, markersize=3)
-            ft.plot_ellipse(found.information, free, [free[column], free[row + 1]], ax, lw=2)
+            ax.plot(
+                *found.offsets[:, [column, row + 1]].T, ".", color=GREY, markersize=3, label="fits"
+            )
+            ft.plot_ellipse(
+                found.information,
+                free,
+                [free[column], free[row + 1]],
+                ax,
+                lw=2,
+                label="95% by Fisher",
+            )
             ax.set_visible(column <= row)
+            ax.tick_params("x", labelrotation=30 * (size > 1))
+        axes[0, 0].figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper right")
 
 
 def fig6(run: Run) -> None:
@@ -63,7 +74,9 @@ def _ranked(run: Run, name: str, model: ft.Model, samples: dict) -> ft.Ranking:
             scores = ranking.scores.cpu().view(*map(len, axes.values()))
             for ax, beta, own in zip(row, axes["beta"], scores, strict=True):
                 image = ax.pcolormesh(axes["uv"], axes["dt"], own, vmin=0, vmax=scores.max())
-                ax.set(title=f"{title}, β = {beta} h", xlabel="UV (J/m²)", ylabel="Δt (h)")
+                ax.set(
+                    title=f"{title}: pulse β = {beta} h", xlabel="UV (J/m²)", ylabel="period Δt (h)"
+                )
             best = ranking.best.settings[0]
             row[axes["beta"].index(best["beta"])].plot(best["uv"], best["dt"], "r*", markersize=12)
             image.figure.colorbar(image, ax=row, label="smallest eigenvalue of F")

@@ -49,6 +49,9 @@ def draw_curves(ax: Any, schedule: ft.Schedule, name: str) -> None:
     times, scores = schedule.curves
     ax.plot(times, np.exp(scores).T, color=BLUE, lw=1)
     ax.plot(times[np.nanargmax(scores, 1)], np.exp(np.nanmax(scores, 1)), "o", color=ORANGE)
+    ax.legend(ax.lines[-2:], ["with one more sample then", "chosen"], ncols=2, loc="upper center")
+    ax.margins(y=0.15)
+    ax.set_ylim(bottom=0)
     ax.set_ylabel(f"information on {name}")
 
 
@@ -65,5 +68,5 @@ def fig1(run: Run) -> None:
                 title=f"To learn {name}", ylabel="gene", yticks=[0, 1], yticklabels=["off", "on"]
             )
             draw_curves(bottom, schedule, name)
-            bottom.set_xlabel("time")
+            bottom.set_xlabel("time (arbitrary units)")
             run.results["fig1"][name] = information(run, GENE, experiment, ft.SampleMoments())[name]
