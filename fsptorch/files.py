@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import charset_normalizer
+from bs4.dammit import UnicodeDammit
 
 from fsptorch.errors import InputError, LimitError
 
@@ -10,13 +10,13 @@ MAX_BYTES = 1000 * 2**20
 
 
 def read_text(path: Path) -> str:
-    """A text file's content, whatever its encoding."""
-    text = charset_normalizer.from_bytes(read_bytes(path)).best()
-    if text is None:
+    """A text file's content: by its byte order mark, as UTF-8, or as Excel saves it in the West."""
+    text = UnicodeDammit(read_bytes(path), user_encodings=["utf-8", "cp1252"])
+    if text.unicode_markup and text.contains_replacement_characters:
         raise InputError(
-            "this is not a text file. Save a table as CSV, and anything else as plain text."
+            "this is not a text file. Save a table as CSV, and the rest as plain text, in UTF-8."
         )
-    return str(text)
+    return text.unicode_markup or ""
 
 
 def read_bytes(path: Path) -> bytes:

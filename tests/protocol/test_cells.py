@@ -133,3 +133,11 @@ def test_a_table_is_read_right_or_refused(tmp_path, text, options, expected):
         return
     with pytest.raises(ft.InputError, match=expected):
         read(tmp_path, text, **options)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("label", ["10 µM", "Müller", "Zoë Nâné", "±"])
+def test_labels_keep_their_letters(tmp_path, label, encoding):
+    (tmp_path / "cells.csv").write_text(f"time,X,day\n0,3,{label}\n5,4,{label}\n", encoding)
+    data = ft.read_cells(tmp_path / "cells.csv", counts=["X"], replicate="day")
+    assert set(data.to_frame()["replicate"]) == {label}
