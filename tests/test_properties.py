@@ -11,7 +11,8 @@ import pytest
 import fsptorch as ft
 from tests.random_networks import Network
 
-SEEDS = [144, *range(int(os.environ.get("FSPTORCH_SEEDS", "8")))]  # 144 decays for 100 lifetimes.
+HARD = [144, 449, 462, 599]  # A decay of 100 lifetimes, and information in very faint outcomes.
+SEEDS = sorted({*HARD, *range(int(os.environ.get("FSPTORCH_SEEDS", "8")))})
 OTHERS = [
     ft.ShiftInvert(),
     ft.Chebyshev(),

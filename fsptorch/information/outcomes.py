@@ -25,6 +25,7 @@ from fsptorch.protocol.view import View
 
 # Accuracy is promised along directions that hold this share of the largest eigenvalue.
 WEAKEST = 1e-8
+_UNSEEN = 30  # A faint outcome is divided by the noise, and its true p may be far lower.
 _SHARES = 0.1, 3e-4, 1.0
 _DETECTED = 200_000  # Numbers that go through the detectors at once, which may multiply them.
 
@@ -105,7 +106,9 @@ class OutcomeReader(Reader):
                 # The faintest outcomes stand for the error of not dividing by their true p.
                 clear, faint = gram(z, outcome, problem.noise).unbind(1)
                 rows = np.searchsorted(self.task.samples, group.sample)
-                self.matrices[rows, group.mark] = torch.stack([clear + faint, group.loss, faint], 1)
+                self.matrices[rows, group.mark] = torch.stack(
+                    [clear + faint, group.loss, _UNSEEN * faint], 1
+                )
 
     def _check_finite(self, part: Snapshots, z: Tensor, outcome: Ints) -> None:
         """A parameter at 0 can make an impossible outcome possible: then s ≠ 0 where p = 0."""
