@@ -87,6 +87,8 @@ def describe(settings: Settings) -> str:
 
 
 def _axis(name: str, axis: Any) -> list[Any]:
+    if isinstance(axis, range) and axis:
+        check_size(len(axis))
     values = axis.tolist() if hasattr(axis, "tolist") else axis
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise InputError(f'grid variable "{name}" must be a list of values, not {axis!r:.80}.')

@@ -145,11 +145,19 @@ class Block:
     def _check_limits(self) -> None:
         march, problem = self.march, self.problem
         limits.check_work(problem, march, self.operator, self.matrix, self.sample)
-        if march.products.max() * self.operator.size > self._forecast_due and not self.drive:
+        size = self.operator.size
+        if march.products.max() * size > self._forecast_due and (
+            size > limits.LARGE or not self.drive
+        ):
             self._forecast_due *= 8
             member = march.live[self.operator.spectrum[0][self.matrix[march.live]].argmin()]
             state = self.states[int(march.z[member, :, 0].argmax())]
-            rates = partial(move_rates, problem.moves, self._conditions(0), self.matrix[member])
+
+            def rates(ahead: float, counts: Floats) -> Floats:
+                return move_rates(
+                    problem.moves, self._conditions(ahead), self.matrix[member], counts
+                )
+
             left = march.end[member] - march.clock[member]
             limits.check_forecast(problem, state, rates, left, self.sample[member])
 

@@ -12,12 +12,13 @@ import numpy as np
 from fsptorch.engine.operator import Floats
 from fsptorch.fsp.lattice import Counts
 
+Rates = Callable[[float, Floats], Floats]  # From the time ahead, and some states.
 _MOST_EVALUATIONS = 1500
 _RADIUS = 4.5  # In standard deviations. A real state set reaches beyond 6.
 
 
 def forecast(
-    state: Counts, changes: Counts, rates: Callable[[Floats], Floats], duration: float
+    state: Counts, changes: Counts, rates: Rates, duration: float
 ) -> Iterator[tuple[Floats, float, float]]:
     """Along the mean path from a state, yield the mean, the states and the work until then.
 
@@ -28,8 +29,8 @@ def forecast(
     size = len(state)
     probes = np.concatenate([np.zeros((1, size)), np.eye(size) / 2, -np.eye(size) / 2])
 
-    def slope(_: float, y: Floats) -> Floats:
-        rate = rates((y[:size] + probes).clip(min=0))
+    def slope(ahead: float, y: Floats) -> Floats:
+        rate = rates(ahead, (y[:size] + probes).clip(min=0))
         drift = rate @ changes
         spread = y[size:].reshape(size, size) @ (drift[1 : 1 + size] - drift[1 + size :])
         noise = (changes.T * rate[0]) @ changes

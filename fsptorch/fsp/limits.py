@@ -1,14 +1,13 @@
 """Refuse, early, a solve that cannot be finished."""
 
-from collections.abc import Callable
-
 from fsptorch.engine.march import March
-from fsptorch.engine.operator import Floats, Ints, Operator
+from fsptorch.engine.operator import Ints, Operator
 from fsptorch.errors import LimitError
-from fsptorch.fsp.forecast import forecast
+from fsptorch.fsp.forecast import Rates, forecast
 from fsptorch.fsp.lattice import Counts
 from fsptorch.fsp.problem import Problem
 
+LARGE = 20_000  # States beside which any forecast is cheap.
 _MOST_EVENTS = 1e9  # Rate × time. Beyond this, rounding alone nears the tolerance.
 _JUMPS = 50  # With bursts, each so many jumps from a state count as a state.
 _OVERFILL = 3  # How far a block may outgrow its planned size before it is split.
@@ -44,7 +43,7 @@ def check_block(problem: Problem, states: Counts, members: Ints, leaking: Ints) 
 
 
 def check_forecast(
-    problem: Problem, state: Counts, rates: Callable[[Floats], Floats], duration: float, sample: int
+    problem: Problem, state: Counts, rates: Rates, duration: float, sample: int
 ) -> None:
     """Refuse if, on the way from that state, a limit is sure to be passed."""
     method, moves = problem.method, problem.moves

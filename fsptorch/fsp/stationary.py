@@ -91,7 +91,14 @@ class _Search:
             added = self._predict(
                 space.states, weight, space.inner, guide, centre, max(space.inner, 1500)
             )
+            if len(inner) <= limits.LARGE < len(inner) + len(added) and not self.endless:
+                self._look_ahead(centre, guide)
             inner = np.concatenate([inner, added])
+
+    def _look_ahead(self, state: Counts, guide: int) -> None:
+        rates = partial(move_rates, self.problem.moves, self.conditions, guide)
+        sample = self.conditions.sample[guide]
+        limits.check_forecast(self.problem, state, lambda _, x: rates(x), 1e15, sample)
 
     def _unbounded(self) -> ModelError:
         matrix, _, species = np.unravel_index(self.modes.argmax(), self.modes.shape)
