@@ -8,12 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numba.core import event
 from tqdm import tqdm
 
 from fsptorch.errors import InputError
 
 FORMAT = 1
 _EVERY = 5.0  # Seconds between checkpoints.
+_COMPILING = event.TimingListener()
+event.register("numba:compile", _COMPILING)
+
+
+def _clock() -> float:
+    """It stands still while kernels compile, or the first search would hardly search."""
+    return time.monotonic() - (_COMPILING.duration if _COMPILING.done else 0)
 
 
 class Progress:
@@ -34,13 +42,13 @@ class Progress:
     ) -> None:
         self.seconds, self.path, self.identity, self.bar = seconds or np.inf, path, identity, bar
         self.saved = self._load(path) if path and path.exists() else {}
-        self._began = time.monotonic() - float(self.saved.get("elapsed", 0))
-        self._due = time.monotonic() + _EVERY
+        self._began = _clock() - float(self.saved.get("elapsed", 0))
+        self._due = _clock() + _EVERY
 
     @property
     def spent(self) -> float:
         """The share of the time."""
-        return (time.monotonic() - self._began) / self.seconds
+        return (_clock() - self._began) / self.seconds
 
     def show(self, share: float) -> None:
         """Move the bar."""
@@ -48,13 +56,13 @@ class Progress:
 
     def save(self, arrays: Mapping[str, Any], now: bool = False) -> None:
         """Write the checkpoint if it is due. A kill leaves the one before."""
-        if self.path is None or not (now or time.monotonic() > self._due):
+        if self.path is None or not (now or _clock() > self._due):
             return
         draft = self.path.with_name(self.path.name + ".writing")
         known: dict[str, Any] = {
             "format": FORMAT,
             "identity": self.identity,
-            "elapsed": time.monotonic() - self._began,
+            "elapsed": _clock() - self._began,
         }
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +75,7 @@ class Progress:
             raise InputError(
                 f"cannot write the checkpoint {self.path}: {error.strerror}."
             ) from None
-        self._due = time.monotonic() + _EVERY
+        self._due = _clock() + _EVERY
 
     def _load(self, path: Path) -> dict[str, Any]:
         try:

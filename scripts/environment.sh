@@ -6,7 +6,9 @@ wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)
 if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
     echo "Setting up $root/.venv" >&2
     [[ -x $root/.venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$root/.venv"
+    # In compat mode, a folder called fsptorch beside a script does not hide the package.
     "$root/.venv/bin/pip" install --quiet --disable-pip-version-check \
+        --config-settings editable_mode=compat \
         --constraint "$root/constraints.txt" --editable "$root${1:-}" >&2
     echo "$wanted" >"$stamp"
 fi

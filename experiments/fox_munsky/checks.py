@@ -17,10 +17,11 @@ def spaced(period: float) -> ft.Experiment:
 
 
 def tried(
-    run: Run, model: ft.Model, experiment: ft.Experiment, name: str, ax: Any = None
+    run: Run, model: ft.Model, experiment: ft.Experiment, name: str, ax: Any = None, turn: int = 0
 ) -> ft.Validation:
     """Exact data, fitted by the named method."""
-    options = {"free": FREE, "datasets": run.size(200, 10), "seed": run.seed, "device": run.device}
+    options = {"free": FREE, "datasets": run.size(200, 10), "device": run.device}
+    options["seed"] = 100 * run.seed + turn
     found = ft.validate(model, experiment, method=METHODS[name], simulator=ft.FSP(), **options)
     if ax:
         ax.plot(*found.offsets.T, ".", color="grey", markersize=3, label="fits")
@@ -45,7 +46,7 @@ def fig3(run: Run) -> None:
 def fig5(run: Run) -> None:
     """The best sampling period: by E, by D (S1) and by E on the log scale (S2)."""
     designs, checked = ft.Grid(spaced, period=PERIODS), PERIODS[run.size(slice(None), [26])]
-    fits = [tried(run, gene(), spaced(period), "FSP") for period in checked]
+    fits = [tried(run, gene(), spaced(period), "FSP", turn=i) for i, period in enumerate(checked)]
     scale = np.array([gene().parameters[name] for name in FREE])
     variants = {
         "E": (ft.E(), False),

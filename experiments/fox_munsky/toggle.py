@@ -62,7 +62,7 @@ def _ranked(run: Run, name: str, model: ft.Model, samples: dict) -> ft.Ranking:
     axes = run.size(full, {"beta": [2, 3], "dt": [3, 4], "uv": [6, 9]})
     beliefs = {
         "first estimate": {n: [v] for n, v in GUESS.items()},
-        "prior mean": samples,
+        "over the prior": samples,
         "truth": None,
     }
     options = {"criterion": ft.E(), "device": run.device, "progress": True}
@@ -83,7 +83,7 @@ def _ranked(run: Run, name: str, model: ft.Model, samples: dict) -> ft.Ranking:
     run.results[name] = {
         title: [each.best.settings[0], each.best.score] for title, each in found.items()
     }
-    return found["prior mean"]
+    return found["over the prior"]
 
 
 def fig7(run: Run) -> None:

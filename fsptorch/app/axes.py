@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from textwrap import fill
 from types import UnionType
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +49,11 @@ def _check(given: object, kind: type | UnionType, what: str) -> None:
 def plain(text: object) -> str:
     """A user's text, in which $ does not begin a formula."""
     return str(text).replace("$", r"\$")
+
+
+def heading(text: object) -> str:
+    """A user's text, in lines that fit over a small panel."""
+    return fill(plain(text).replace(" = ", "\xa0=\xa0"), 30, break_on_hyphens=False)
 
 
 def plot_distribution(solution: Solution, species: str, ax: Axes | None = None) -> Axes:
@@ -131,11 +137,13 @@ def plot_match(match: Match, observable: str | None = None, ax: Axes | None = No
         label="fitted",
         baseline=None,
     )
+    ax.set(xlabel=f"{view[i]} per cell", ylabel="cells")
     if counted.max() > 8 * np.sort(counted)[-2]:  # As when most cells are empty.
         ax.set_yscale("symlog", linthresh=1)
         ax.yaxis.set_major_formatter("{x:g}")
-    ax.set(xlabel=view[i], ylabel="cells", ylim=(0, None))
-    title = f"{plain(match.sample)}\nmisfit {match.misfit:.1f}"
+        ax.set_ylabel("cells, log scale")
+    ax.set_ylim(bottom=0)
+    title = f"{heading(match.sample)}\nmisfit {match.misfit:.1f}"
     ax.set_title(title, fontsize="small", color=ORANGE if match.misfit > 1 else "black")
     return ax
 

@@ -127,7 +127,7 @@ def _timeline(study: Study, schedule: Schedule) -> list[Figure]:
                 each.times, each.cells, f"C{number}", basefmt=" ", label=" and ".join(each.observe)
             )
         bottom.set(
-            xlabel=_time(study), ylabel="cells", xlim=(-0.01 * end, 1.01 * end), ylim=(0, None)
+            xlabel=_time(study), ylabel="cells", xlim=(-0.03 * end, 1.03 * end), ylim=(0, None)
         )
         figure.legend(loc="outside upper right", ncols=len(own), frameon=False)
         figure.suptitle(f"Experiment {culture}" * (max(schedule.cultures) > 1))

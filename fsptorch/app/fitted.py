@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fsptorch.app import plots
-from fsptorch.app.axes import BLUE, ORANGE, plot_match, plot_profile
+from fsptorch.app.axes import BLUE, ORANGE, heading, plot_match, plot_profile
 from fsptorch.app.measured import written_prior
 from fsptorch.app.report import Passage, Pictures
 from fsptorch.app.study import Study
@@ -105,7 +105,12 @@ class Fitted:
                 )
             )
         rare = [[cell, f"{log:.1f}"] for cell, log in self.adequacy.rarest[:5]]
-        found += [Passage("The least likely cells", [["cell", "ln p"], *rare]), self._values()]
+        note = "p is the chance of such a cell under the fit. An ln p of −7 is one in a thousand."
+        both = [
+            self._values(),
+            Passage("The least likely cells", [["cell", "ln p"], *rare], [note]),
+        ]
+        found += both if self.adequacy.fits else both[::-1]
         if self.fit.replicates:
             days = [
                 [d, *(f"{v:.4g}" for v in own.values())] for d, own in self.fit.replicates.items()
@@ -122,12 +127,13 @@ class Fitted:
             if posterior:
                 table[-1] += [f"{posterior.r_hat[name]:.2f}", f"{posterior.ess[name]:.0f}"]
         table[0] += ["R-hat", "effective draws"] * bool(posterior)
+        unit = self.study.model.time_unit
         best = sum(start.log_likelihood > fit.log_likelihood - 1 for start in fit.starts)
         ends = ", ".join(
             f"{n} {status}" for status, n in Counter(s.status for s in fit.starts).items()
         )
         notes = [
-            f"Fitted to {fit.data!r}.",
+            f"Fitted to {fit.data!r}." + f" The unit of time is {unit}." * bool(unit),
             f"ln L = {fit.log_likelihood:.2f}, AIC = {fit.aic:.1f}, BIC = {fit.bic:.1f}.",
             f"{best} of {len(fit.starts)} start(s) reached that ({ends}).",
         ]
@@ -135,14 +141,15 @@ class Fitted:
 
     def pictures(self) -> list[Pictures]:
         """The report's figures."""
-        caption = "Measured cells in grey, and the model in blue. An orange title marks a misfit."
+        caption = "Measured cells in grey, and the model in blue. "
+        caption += "A misfit above 1, in orange, is more than the sampling of cells explains."
         if len(self.adequacy.matches) > _MOST_SAMPLES:
             caption += f" These are the {_MOST_SAMPLES} samples that fit worst."
         found = [
             Pictures("The fitted distributions", caption, self._distributions),
             Pictures(
                 "Uncertainty",
-                "Each 95% range, as a fold change from the fitted value.",
+                "Each 95% range, as a fold change from the fitted value, up to a hundredfold.",
                 self._ranges,
             ),
         ]
@@ -172,6 +179,8 @@ class Fitted:
             figure, panels = plots.panels(len(own), 4, 2.5)
             for match, panel in zip(own, panels, strict=True):
                 plot_match(match, name, panel)
+                if len({each.sample.source for each in shown}) > 1:
+                    panel.title.set_text(f"{heading(match.sample.source)}\n{panel.get_title()}")
             figures.append(figure)
         return figures
 
@@ -184,7 +193,7 @@ class Fitted:
     def _ranges(self) -> list[Figure]:
         names = self.fit.free
         figure = Figure((7, 1.2 + 0.35 * len(names)), layout="constrained")
-        panel = figure.add_subplot(xscale="log", xlabel="fold change, cut off at 100")
+        panel = figure.add_subplot(xscale="log", xlabel="fold change")
         for i, (way, ranges) in enumerate(self.ranges.items()):
             folds = np.array(
                 [np.divide(ends, float(self.fit.theta[n])) for n, ends in ranges.items()]
@@ -195,8 +204,10 @@ class Fitted:
         panel.axvline(1, color="black", linewidth=0.5)
         panel.set_yticks(range(len(names)), names)
         panel.set_ylim(len(names), -0.6)
+        if (span := np.ptp(np.log(panel.get_xlim()))) < 0.7:
+            panel.set_xscale("linear")
         panel.xaxis.set_major_formatter("×{x:g}")
-        panel.xaxis.set_minor_formatter("×{x:g}" if np.ptp(np.log(panel.get_xlim())) < 1.5 else "")
+        panel.xaxis.set_minor_formatter("×{x:g}" if 0.7 <= span < 1.5 else "")
         figure.legend(loc="outside upper right", ncols=3, frameon=False)
         return [figure]
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,10 @@ def read_data(sections: Sequence[DataSection], folder: Path) -> list[Cells]:
             for name, own in (section.experiments or {}).items():
                 with located(f'experiments, "{name}"'):
                     arguments["experiments"][name] = _experiment(own.inputs, own.observe, folder)
-            found.append(read_cells(folder / arguments.pop("file"), **arguments))
+            cells = read_cells(folder / arguments.pop("file"), **arguments)
+        # With its folder, since two rounds' tables often have one name.
+        named = tuple(replace(sample, source=section.file) for sample in cells.samples)
+        found.append(replace(cells, samples=named) if len(sections) > 1 else cells)
     return found
 
 

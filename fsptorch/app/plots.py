@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from torch import Tensor
 
-from fsptorch.app.axes import BLUE, GREY, ORANGE, plain, plot_ellipse
+from fsptorch.app.axes import BLUE, GREY, ORANGE, heading, plain, plot_ellipse
 from fsptorch.design.choice import Prospect
 from fsptorch.design.ranking import Ranking
 from fsptorch.engine.operator import Floats, Ints
@@ -110,7 +110,7 @@ def _heat_map(panel: Axes, across: _Variable, up: _Variable, scores: Floats, lab
     panel.plot(column, row, "*", color=ORANGE, markersize=13)
     across.label(panel.xaxis)
     up.label(panel.yaxis)
-    panel.figure.colorbar(image, label=label)
+    panel.figure.colorbar(image, label=label, location="top")
 
 
 def ellipses(choice: Prospect) -> list[Figure]:
@@ -164,7 +164,7 @@ def histograms(cells: Cells) -> list[Figure]:
         bins: Any = np.arange(values.min(), values.max() + 1 + step, step) - 0.5 if step else 30
         panel.hist(values, bins, color=GREY)
         panel.set(xlabel=name, ylabel="cells")
-        panel.set_title(plain(sample), fontsize="small")
+        panel.set_title(heading(sample), fontsize="small")
     return [figure]
 
 

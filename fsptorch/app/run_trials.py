@@ -82,10 +82,12 @@ def run_validate(
     ]
     table += [
         [n, f"{a:.3g}", f"{b:.3g}", f"{bias:+.2g}", f"{share:.1%}"]
+        if a < 100
+        else [n, "cannot be learned", "–", "–", "–"]
         for n, a, b, bias, share in frame.values
     ]
     notes = [
-        "Errors and biases are of ln θ: 0.05 is about 5%.",
+        "Errors and biases are of ln θ: 0.05 is about 5%, or a 95% range of ×1.1.",
         "Each fit began at the truth, and had no prior.",
     ]
     notes += [

@@ -92,7 +92,7 @@ class Study:
         prior = read_prior(file.prior, list(model.parameters), path.parent)
         with located("replicates"):
             days = Replicates(**file.replicates.model_dump()) if file.replicates else None
-        title, offered = file.title or path.stem, _designs(file, path.parent)
+        title, offered = file.title or path.name, _designs(file, path.parent)
         return cls(
             title, file, model, prior, offered, earlier, criterion, method, days, path.parent
         )

@@ -10,6 +10,13 @@ from fsptorch.app.study import Study
 from fsptorch.design.choice import Choice, Prospect
 from fsptorch.protocol.experiment import Experiment
 
+_MEANINGS = {
+    "D": "D is the determinant of the Fisher information on all the parameters",
+    "Ds": "Ds is the determinant of the information on those of interest",
+    "E": "E is the information on the worst-known combination of parameters",
+    "A": "A is minus the sum of the parameters' variances",
+}
+
 
 def summarise(result: Result) -> list[Passage]:
     """The recommendation first, then its grounds."""
@@ -43,11 +50,11 @@ def _recommendation(result: Result) -> Passage:
         listed = " and ".join(map(str, days))
         notes.append(f"Those are the cells of one replicate. Run {listed}, on separate days.")
     count = len(answer.indices)
-    typical = f"a typical choice of {count}" if count > 1 else "the median design"
+    typical = f"{count} designs picked at random" if count > 1 else "the median design"
     if math.isfinite(answer.gain) and len(result.ranking.space) > 1:
         notes.append(f"That gives {answer.gain:.3g} times the information of {typical}.")
     elif math.isinf(answer.gain):
-        notes.append(f"That informs a combination of parameters which {typical} does not.")
+        notes.append(f"That informs a combination of parameters which {typical} would not.")
     return Passage(f"{result.study.title}: run {answer}", notes=notes)
 
 
@@ -84,6 +91,8 @@ def _best(result: Result) -> Passage:
         ]
     else:
         notes = [f"At {'one prior sample' if ranking.theta else 'the model’s values'}."]
+    notes.append(f"{_MEANINGS[type(ranking.criterion).__name__]}; larger is better.")
+    notes.append("The gain is how many times the cells the median design would need to match it.")
     if first.blind:
         notes.append(f"The score leaves out {first.blind} direction(s) that no one design informs.")
     return Passage(f"Best single experiments of {len(ranking.space):,}", table, notes)

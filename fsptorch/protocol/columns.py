@@ -11,6 +11,7 @@ from fsptorch.errors import InputError, unknown
 from fsptorch.protocol.numerals import SECONDS, UNITS, is_missing, parse_number, parse_time
 from fsptorch.protocol.tables import Table
 
+_MIDNIGHT = " 00:00:00"  # How a spreadsheet's date ends.
 _LABELS = "none", "nd", "-", "–"  # As a number they would be missing.
 
 
@@ -45,6 +46,7 @@ def in_one_unit(stamps: Sequence[tuple[float, str]], stated: str) -> tuple[Float
 def label_key(label: Any) -> str:
     """Labels agree whatever their letter case and spaces, and so do 1, 01 and 1.0."""
     text = f"{label:.15g}" if isinstance(label, float) else " ".join(str(label).casefold().split())
+    text = text.removesuffix(_MIDNIGHT)
     if number := re.fullmatch(r"0*(\d+)(?:[.,]0{1,2}|[.,](\d+))?", text):
         doubtful = "," in text and len(number[2] or "") == 3 and number[1] != "0"
         return text if doubtful else ".".join(filter(None, number.groups()))
@@ -59,6 +61,7 @@ def labels_of(table: Table, name: str | None, blanks: bool = False) -> tuple[lis
     texts = [
         f"{c:.15g}" if isinstance(c, float) else str("" if c is None else c).strip() for c in cells
     ]
+    texts = [text.removesuffix(_MIDNIGHT) for text in texts]
     empty = np.array([is_missing(text) and text.casefold() not in _LABELS for text in texts])[which]
     # Merged cells leave one label at the top of each block.
     merged = not empty[0] and (empty[1:] | empty[:-1]).all() and empty.mean() > 0.6

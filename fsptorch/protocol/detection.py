@@ -128,7 +128,8 @@ class Detection:
         if not slope.isfinite().all():
             raise ModelError(
                 f'its detector has no derivative in "{name}" {self.batch.describe(sample)}. '
-                "Move it off the end of its range, or leave it out of `free`."
+                "Move it off the end of its range, or leave it out of `free`. In a detector of "
+                "your own, look for 0 × ln 0."
             )
         return slope
 

@@ -25,9 +25,9 @@ _COMPONENTS = 64  # Of the normal mixture that stands for a control sample.
 _MOST_POINTS = 10**6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Detector(ABC):
-    """The law of what is recorded, given a count."""
+    """The law of what is recorded, given a count. Equal detectors share their work."""
 
     RANGES: ClassVar[Mapping[str, Range]] = {}
     continuous: ClassVar[bool] = False

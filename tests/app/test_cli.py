@@ -126,7 +126,7 @@ def test_tables_and_earlier_experiments(tmp_path):
         (
             "inputs = { u = 1 }",
             'inputs = { u = 1 }\ninitial = "no.csv"',
-            "no.csv: the file cannot be read",
+            "no.csv cannot be read",
         ),
         ("choose = 2", 'criterion = "Ds"', "interest"),
     ],

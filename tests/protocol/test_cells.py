@@ -141,3 +141,11 @@ def test_labels_keep_their_letters(tmp_path, label, encoding):
     (tmp_path / "cells.csv").write_text(f"time,X,day\n0,3,{label}\n5,4,{label}\n", encoding)
     data = ft.read_cells(tmp_path / "cells.csv", counts=["X"], replicate="day")
     assert set(data.to_frame()["replicate"]) == {label}
+
+
+def test_a_date_in_a_workbook_is_the_date_as_typed(tmp_path):
+    days = pd.to_datetime(["2026-03-02", "2026-03-09"])
+    pd.DataFrame({"time": 0, "X": [3, 4], "day": days}).to_excel(tmp_path / "cells.xlsx")
+    options = {"counts": ["X"], "replicate": "day", "where": {"day": "2026-03-09"}}
+    frame = ft.read_cells(tmp_path / "cells.xlsx", **options).to_frame()
+    assert frame[["replicate", "X"]].values.tolist() == [["2026-03-09", 4]]

@@ -5,6 +5,7 @@ import torch
 from scipy import stats
 
 import fsptorch as ft
+from fsptorch.protocol.detectors import Detector
 from tests.catalogue import fim_error
 
 MODEL = ft.Model([" -> X; k", "X -> ; X"], {"k": 8, "p": 0.6, "f": 1.5}, initial=ft.Stationary())
@@ -162,3 +163,16 @@ def test_the_gradient_of_information_in_a_detector(method):
 def test_bad_detectors(make, message):
     with pytest.raises(ft.Error, match=message):
         make()
+
+
+def test_a_plain_subclass_is_not_mistaken_for_another():
+    class Thinned(Detector):
+        RANGES = ft.Binomial.RANGES
+        outcomes, chance, draw = ft.Binomial.outcomes, ft.Binomial.chance, ft.Binomial.draw
+
+        def __init__(self, probability):
+            self.probability = probability
+
+    experiments = [ft.Experiment([1], 1, {"X": Thinned(p)}) for p in (0.1, 0.9)]
+    found = ft.fisher(ft.Model([" -> X; k"], {"k": 10}), experiments)
+    assert found.ravel().tolist() == pytest.approx([1, 9], rel=1e-4)

@@ -125,3 +125,37 @@ def test_a_rare_species_beside_an_abundant_one_is_drawn_exactly():
     experiment = ft.Experiment([1], 40_000, ["M", "X"])
     drawn = ft.simulate(model, experiment, method=ft.SampleMoments()).to_frame()
     assert (drawn[["M", "X"]] == 0).mean().tolist() == pytest.approx(np.exp([-0.2, -1]), abs=0.01)
+
+
+def test_species_that_exclude_each_other_keep_their_moments_and_their_total():
+    model = ft.Model(
+        [
+            "a -> b; 0.02 * a",
+            "b -> a; 0.02 * b",
+            " -> A; 900 * a",
+            " -> B; 900 * b",
+            "A -> ; A",
+            "B -> ; B",
+        ],
+        initial={"a": 1},
+    )
+    experiment = ft.Experiment([20], 200_000, ["A", "B", "a", "b"])
+    drawn = ft.simulate(model, experiment, method=ft.SampleMoments()).to_frame()
+    exact = ft.solve(model, experiment, method=ft.SampleMoments())
+    assert drawn["B"].mean() == pytest.approx(exact.mean("B").item(), rel=0.01)
+    assert drawn["A"].cov(drawn["B"]) == pytest.approx(exact.covariance("A", "B").item(), rel=0.01)
+    assert (drawn["a"] + drawn["b"] == 1).all()
+
+
+def test_sample_moments_are_borne_out_on_skewed_cells():
+    reactions = [" -> M; k", "M -> ; M", "M -> M + P; c * M", "P -> ; 0.5 * P"]
+    model, experiment = ft.Model(reactions, {"k": 2, "c": 200}), ft.Experiment([1, 5], 1000, ["P"])
+    found = ft.validate(model, experiment, method=ft.SampleMoments()).to_frame()
+    assert found["coverage"].min() > 0.9
+    assert found["found"].tolist() == pytest.approx(found["expected"].tolist(), rel=0.2)
+
+
+def test_only_huge_narrow_counts_are_taken_as_normal():
+    model, experiment = ft.Model([" -> X; 1e9", "X -> ; X"]), ft.Experiment([30], 10_000, ["X"])
+    drawn = ft.simulate(model, experiment, method=ft.LNA()).to_frame()["X"]
+    assert [drawn.mean(), drawn.var()] == pytest.approx([1e9, 1e9], rel=0.05)

@@ -1,0 +1,73 @@
+"""Past a limit the refusal is clear, within a cap on memory; and the package is a good guest."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import fsptorch as ft
+from tests.catalogue import telegraph
+from tests.conftest import ROOT
+
+HOPELESS = {
+    "X -> 2 X; k * X": ["solve", "fisher", "stationary"],
+    "X -> 2 X; k * X * (1 + sin(t) / 2)": ["solve"],
+    "2 X -> 3 X; k * X * X": ["solve", "sample_paths"],
+    " -> X; 1e12 * k": ["solve", "fisher", "stationary", "sample_paths"],
+    " -> X; k * 9^9^9": ["solve", "fisher", "stationary", "sample_paths"],
+}
+CAPPED = f"""
+import resource
+import fsptorch as ft
+
+resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))
+for reaction, calls in {HOPELESS}.items():
+    model = ft.Model([reaction, "X -> ; X / 10"], dict(k=1), initial=dict(X=2))
+    for call in calls:
+        try:
+            getattr(ft, call)(model, *[ft.Experiment([100], 1, ["X"])] * (call != "stationary"))
+        except ft.Error as error:
+            print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
+def test_hopeless_models_are_refused_before_the_memory_runs_out():
+    done = subprocess.run([sys.executable, "-c", CAPPED], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(done.stdout.splitlines()) == sum(map(len, HOPELESS.values()))
+    assert "memory ran out" not in done.stdout
+
+
+@pytest.mark.parametrize("axes", [[range(1000)] * 4, [range(10**12), [1], [1], [1]]])
+def test_a_grid_of_1e12_designs_is_refused_unbuilt(axes):
+    with pytest.raises(ft.LimitError, match="1,000,000,000,000 designs"):
+        ft.Grid(lambda a, b, c, d: pytest.fail("built"), **dict(zip("abcd", axes, strict=True)))
+
+
+def test_a_failed_allocation_is_a_limit(monkeypatch):
+    monkeypatch.setattr("fsptorch.fsp.sweep.Walk.run", lambda _: torch.empty(2**50))
+    with pytest.raises(ft.LimitError, match="memory ran out"):
+        ft.solve(telegraph(), ft.Experiment([1]))
+
+
+def test_calls_from_several_threads_give_what_they_give_alone():
+    model, experiment = telegraph(), ft.Experiment([5, 30], 100, ["RNA"])
+    data = ft.simulate(model, experiment)
+
+    def work(rate):
+        theta = {"k_r": [rate, rate + 0.5]}
+        return [
+            ft.fisher(model, experiment, theta),
+            ft.fisher(model, experiment, theta, method=ft.SampleMoments()),
+            ft.log_likelihood(model, data, theta),
+            ft.sample_paths(model, experiment, theta, paths=50)["RNA"],
+        ]
+
+    before = torch.get_num_threads()
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(work, range(2, 14)))
+    torch.testing.assert_close(together, [*map(work, range(2, 14))], rtol=1e-9, atol=0)
+    assert torch.get_num_threads() == before
