@@ -48,3 +48,17 @@ def located(place: str) -> Iterator[None]:
         yield
     except Error as error:
         raise type(error)(f"{place}: {error}") from None
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Ctrl-C, while a numba function hands back its arrays, arrives wrapped in a SystemError."""
+    try:
+        yield
+    except SystemError as error:
+        cause: BaseException | None = error
+        while isinstance(cause, SystemError):
+            cause = cause.__cause__
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        raise

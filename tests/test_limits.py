@@ -71,3 +71,12 @@ def test_calls_from_several_threads_give_what_they_give_alone():
         together = list(pool.map(work, range(2, 14)))
     torch.testing.assert_close(together, [*map(work, range(2, 14))], rtol=1e-9, atol=0)
     assert torch.get_num_threads() == before
+
+
+def test_ctrl_c_in_compiled_code_stays_ctrl_c(monkeypatch):
+    def interrupted(*_):
+        raise SystemError from KeyboardInterrupt()
+
+    monkeypatch.setattr("fsptorch.fsp.growth._spread", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ft.solve(telegraph(), ft.Experiment([1]))

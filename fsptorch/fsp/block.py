@@ -151,7 +151,10 @@ class Block:
         ):
             self._forecast_due *= 8
             member = march.live[self.operator.spectrum[0][self.matrix[march.live]].argmin()]
-            state = self.states[int(march.z[member, :, 0].argmax())]
+            # The median, since in a growing population the likeliest state may be extinction.
+            order = self.states.sum(1).argsort()
+            mass = march.z[member, :, 0].abs().cpu().numpy()[order].cumsum()
+            state = self.states[order[np.searchsorted(mass, mass[-1] / 2)]]
 
             def rates(ahead: float, counts: Floats) -> Floats:
                 return move_rates(

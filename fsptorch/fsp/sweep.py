@@ -13,7 +13,7 @@ from fsptorch.dynamics.crew import Listeners
 from fsptorch.engine.march import LOOKAHEAD
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.threads import parallel_map
-from fsptorch.errors import LimitError
+from fsptorch.errors import LimitError, interruptible
 from fsptorch.fsp.limits import Crowded
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.snapshots import Snapshots
@@ -142,7 +142,7 @@ class Sweep:
         """Solve once, and say what must be solved again."""
         reader = self.reader(task)
         try:
-            with _memory_limit():
+            with _memory_limit(), interruptible():
                 effort = Walk(task.problem, task.tree, task.samples, reader, self.spread).run()
             doubt = reader.finish()
             return effort, None if (doubt.sum(0) <= 1).all() else self._refine(task, doubt)

@@ -102,7 +102,7 @@ def search(
         budget = Progress(seconds or (None if steps else SECONDS), path, identity, bar)
         judge = Judge(bench, question, scattered(bench, 24, (question.seed,)))
         climb, interrupted = Climb(judge, budget, seed, crew.size, steps, bench.plain()), True
-        with suppress(KeyboardInterrupt):
+        with suppress(KeyboardInterrupt), interruptible():
             strategy.run(climb)
             if isinstance(strategy, Annealing):
                 _refine(climb, question)
