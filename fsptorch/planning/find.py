@@ -16,7 +16,7 @@ from fsptorch.design.allocation import Purse
 from fsptorch.design.question import Question
 from fsptorch.dynamics.crew import Crew, Ranks
 from fsptorch.engine.operator import Floats
-from fsptorch.errors import Error, InputError
+from fsptorch.errors import Error, InputError, interruptible
 from fsptorch.model.network import Model
 from fsptorch.model.values import as_number, as_whole
 from fsptorch.planning.designs import Bench, Designs
