@@ -59,7 +59,7 @@ def fig5(run: Run) -> None:
             estimates = [
                 f.offsets.numpy() if log else scale * np.exp(f.offsets.numpy()) for f in fits
             ]
-            seen = criterion(np.linalg.pinv([np.cov(each.T) for each in estimates]))
+            seen = criterion(np.linalg.pinv([np.cov(each.T) for each in estimates])).numpy()
             for name, method in METHODS.items():
                 options = {"free": FREE, "log": log, "method": method, "device": run.device}
                 values = criterion(ft.fisher(gene(), designs, **options)).cpu()

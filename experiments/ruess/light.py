@@ -60,7 +60,11 @@ def compared(run: Run) -> None:
     }
     with run.figure("compared", 1, 4, sharey=True) as axes:
         for ax, (name, own) in zip(axes, found.items(), strict=True):
-            ax.barh([f"{n} ({len(e.times)} samples)" for n, e in EARLIER.items()], own, color=BLUE)
+            ax.barh(
+                [f"{n} ({len(e.times)} samples)" for n, e in EARLIER.items()],
+                own.numpy(),
+                color=BLUE,
+            )
             ax.set_xlabel(f"information on {name}")
 
 
