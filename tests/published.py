@@ -148,5 +148,7 @@ def stl1_cells(folder):
     )
 
 
-def dusp1_cells(folder):
-    return ft.read_cells(folder / "DUSP1_Dex_100nM_Rep1_Rep2.csv", counts={"RNA": "RNA_nuc"})
+def dusp1_cells(folder, counts=None):
+    return ft.read_cells(
+        folder / "DUSP1_Dex_100nM_Rep1_Rep2.csv", counts=counts or {"RNA": "RNA_nuc"}
+    )

@@ -17,6 +17,18 @@ from tests import published
 from tests.catalogue import telegraph
 from tests.published import DUSP1, STL1
 
+COMPARTMENTS = ft.Model(
+    [
+        "off -> on; kon * (1 + a1 * t * exp(-r1 * t)) * off",
+        "on -> off; koff * on",
+        " -> nuc; kr * on",
+        "nuc -> cyto; kt * nuc",
+        "cyto -> ; g * cyto",
+    ],
+    {"koff": 0.1, "kon": 0.01, "kr": 1, "kt": 0.01, "g": 0.01, "a1": 1, "r1": 0.04},
+    initial=ft.Stationary({"off": 2}),
+)
+
 
 def _folder() -> Path:
     if "FSPTORCH_DATA" not in os.environ:
@@ -53,7 +65,9 @@ def stl1_likelihood() -> Iterator[Row]:
         fresh = [_near(count, seed) for seed in range(1, repeats + 1)]
         pairs = [(timed(partial(ours, s))[0], timed(partial(theirs, s, best))[0]) for s in fresh]
         own, scipy = (median(side) for side in zip(*pairs, strict=True))
-        detail = f"{own:.3f} s; BDF {scipy:.3f} s at {best}; error {error:.0e}"
+        detail = (
+            f"{own:.3f} s; BDF {scipy:.3f} s ({best[0]} counts, {best[1]:.0e}); error {error:.0e}"
+        )
         reached = scipy / own >= target and error < 1e-6
         yield Row(f"stl1-likelihood: {count}", f"{scipy / own:.3g}×", f"{target}×", reached, detail)
 
@@ -88,6 +102,10 @@ def fits() -> Iterator[Row]:
             f"ln L = {found.log_likelihood:.1f}",
         )
         yield Row(name, f"{seconds:.1f} s", f"{most} s", reached, f"{detail}, to pass {least}")
+    joint = published.dusp1_cells(_folder(), {"nuc": "RNA_nuc", "cyto": "RNA_cyto"})
+    seconds, found = timed(partial(ft.fit, COMPARTMENTS, joint, method=ft.Gaussian()))
+    detail = f"by moments; ln L = {found.log_likelihood:.1f}"
+    yield Row("DUSP1, compartments", f"{seconds:.1f} s", "a fit", found.converged, detail)
     model, experiment = (
         telegraph(k_on=0.005, k_off=0.015),
         ft.Experiment(np.arange(1, 10) * 200 / 9, 1000, ["RNA"]),
