@@ -204,10 +204,10 @@ class Fitted:
         panel.axvline(1, color="black", linewidth=0.5)
         panel.set_yticks(range(len(names)), names)
         panel.set_ylim(len(names), -0.6)
-        if (span := np.ptp(np.log(panel.get_xlim()))) < 0.7:
+        if np.ptp(np.log(panel.get_xlim())) < 2:
             panel.set_xscale("linear")
         panel.xaxis.set_major_formatter("×{x:g}")
-        panel.xaxis.set_minor_formatter("×{x:g}" if 0.7 <= span < 1.5 else "")
+        panel.xaxis.set_minor_formatter("")
         figure.legend(loc="outside upper right", ncols=3, frameon=False)
         return [figure]
 
