@@ -145,6 +145,12 @@ def _fit(device, kernel):
     return torch.stack([found.theta["k"], found.covariance[0, 0], found.theta["k"] * misfit])
 
 
+def _snapshots(device, kernel):
+    cells = ft.simulate(INDUCED, DESIGNS[0], **_on(device, ft.Automatic(kernel)))
+    means = [sample.values.mean() for sample in cells.samples]
+    return torch.tensor(means, dtype=torch.float64, device=device)
+
+
 FEATURES = {
     "solve": _solve,
     "fisher": lambda device, kernel: ft.fisher(
@@ -170,4 +176,5 @@ FEATURES = {
     "detectors": _detectors,
     "likelihood": _likelihood,
     "fit": _fit,
+    "snapshots": _snapshots,
 }

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from fsptorch.app.axes import BLUE, ORANGE
 from fsptorch.app.plots import time_label
 from fsptorch.app.report import Passage, Pictures
 from fsptorch.app.result import described, framed
@@ -119,8 +120,8 @@ def _timeline(study: Study, schedule: Schedule) -> list[Figure]:
             level = [
                 signal.level(i, torch.from_numpy(row), resting).numpy() for i, row in enumerate(t)
             ]
-            panel.fill_between(t.ravel(), np.ravel(level), color="#1565c0", alpha=0.25, linewidth=0)
-            panel.plot(t.ravel(), np.ravel(level), color="#1565c0", linewidth=1)
+            panel.fill_between(t.ravel(), np.ravel(level), color=BLUE, alpha=0.25, linewidth=0)
+            panel.plot(t.ravel(), np.ravel(level), color=BLUE, linewidth=1)
             panel.set_ylabel(name)
         for number, each in enumerate(own, 1):
             bottom.stem(
@@ -139,6 +140,6 @@ def _curves(study: Study, schedule: Schedule) -> list[Figure]:
     assert schedule.curves
     (times, curves), figure = schedule.curves, Figure((9, 4), layout="constrained")
     panel = figure.add_subplot(xlabel=_time(study), ylabel=schedule.label)
-    panel.plot(times, curves.T, color="#1565c0", linewidth=1)
-    panel.plot(times[np.nanargmax(curves, 1)], np.nanmax(curves, 1), "o", color="#d84315")
+    panel.plot(times, curves.T, color=BLUE, linewidth=1)
+    panel.plot(times[np.nanargmax(curves, 1)], np.nanmax(curves, 1), "o", color=ORANGE)
     return [figure]

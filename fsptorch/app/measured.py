@@ -1,8 +1,8 @@
 """A study's tables of cells, and the posterior that an earlier fit has saved."""
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -69,19 +69,25 @@ def written_prior(prior: Prior) -> dict[str, Any]:
     }
 
 
-def read_fit(folder: Path) -> tuple[Prior, dict[str, Any]]:
-    """The posterior that `fsptorch fit` left in a folder, and the whole of its result.json."""
+@contextmanager
+def saved_result(folder: Path, command: str) -> Iterator[Any]:
+    """A command's result.json. Whatever is amiss while it is taken apart gets one message."""
     with located(str(folder / "result.json")):
         try:
-            result = json.loads(read_text(folder / "result.json"))
-            saved = result["prior"]
-            draws, centre, covariance = (
-                torch.tensor(saved[key], dtype=torch.float64, device="cpu")
-                for key in ("draws", "centre", "covariance")
-            )
-            done = frozenset((tuple(times), tuple(names)) for times, names in saved["experiments"])
-            caveat = "" if result["fits"] else _MISFIT
-            learned = Learned(draws, centre, covariance, frozenset(saved["cells"]), done, caveat)
-            return Prior({tuple(saved["names"]): learned}), result
+            yield json.loads(read_text(folder / "result.json"))
         except (ValueError, KeyError, TypeError):
-            raise InputError("this is not a result of `fsptorch fit`.") from None
+            raise InputError(f"this is not a result of `fsptorch {command}`.") from None
+
+
+def read_fit(folder: Path) -> tuple[Prior, dict[str, Any]]:
+    """The posterior that `fsptorch fit` left in a folder, and the whole of its result.json."""
+    with saved_result(folder, "fit") as result:
+        saved = result["prior"]
+        draws, centre, covariance = (
+            torch.tensor(saved[key], dtype=torch.float64, device="cpu")
+            for key in ("draws", "centre", "covariance")
+        )
+        done = frozenset((tuple(times), tuple(names)) for times, names in saved["experiments"])
+        caveat = "" if result["fits"] else _MISFIT
+        learned = Learned(draws, centre, covariance, frozenset(saved["cells"]), done, caveat)
+        return Prior({tuple(saved["names"]): learned}), result

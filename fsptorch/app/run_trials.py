@@ -1,6 +1,5 @@
 """What `fsptorch simulate` and `fsptorch validate` do."""
 
-import json
 import sys
 from collections import Counter
 from functools import partial
@@ -12,14 +11,14 @@ import torch
 from fsptorch.app import FIT_FOLDER, output, plots
 from fsptorch.app.designs import Template
 from fsptorch.app.launch import alone
+from fsptorch.app.measured import saved_result
 from fsptorch.app.report import Passage, Pictures
 from fsptorch.app.result import Result, written_experiment
 from fsptorch.app.schema import ExperimentSection
 from fsptorch.app.study import Study
 from fsptorch.app.summary import protocol_in_words
 from fsptorch.design.space import Space
-from fsptorch.errors import InputError, located
-from fsptorch.files import read_text
+from fsptorch.errors import located
 from fsptorch.fsp.method import FSP
 from fsptorch.inference.validation import validate
 from fsptorch.moments.method import LNA, Gaussian
@@ -144,15 +143,11 @@ def _repeated(experiments: list[Experiment], settings: list[Any]) -> list[Experi
 
 
 def _saved(folder: Path) -> list[Experiment]:
-    with located(str(folder / "result.json")):
-        try:
-            best = json.loads(read_text(folder / "result.json"))["best"]
-            sections = [ExperimentSection.model_validate(each) for each in best["experiments"]]
-            return _repeated(
-                [Template(each, [], folder)() for each in sections], best.get("settings", [])
-            )
-        except (ValueError, KeyError, TypeError):
-            raise InputError("this is not a result of `fsptorch design`.") from None
+    with saved_result(folder, "design") as result:
+        best = result["best"]
+        sections = [ExperimentSection.model_validate(each) for each in best["experiments"]]
+        experiments = [Template(each, [], folder)() for each in sections]
+        return _repeated(experiments, best.get("settings", []))
 
 
 def _simulator(study: Study) -> Any:

@@ -78,18 +78,15 @@ class Solution:
         return self._moment(species, 1)
 
     def _moment(self, species: str, which: int) -> Tensor:
-        values, solution = self._values(species), self
-        if not (
-            moment_doubt(
-                self._problem, self.probability.detach(), self.lost_mass, values.detach(), which
-            )
-            <= 1
-        ).all():
-            reads = self._problem.model.closure([species]) & {*self.species}
-            if species in self._problem.model.definitions and reads:
-                solution = self._sharpened((" + ".join(reads), 1))
-            elif species not in self._problem.model.definitions:
+        values, model, solution = self._values(species).detach(), self._problem.model, self
+        doubt = moment_doubt(
+            self._problem, self.probability.detach(), self.lost_mass, values, which
+        )
+        if not (doubt <= 1).all():
+            if species not in model.definitions:
                 solution = self._sharpened((species, which))
+            elif reads := model.closure([species]) & {*self.species}:
+                solution = self._sharpened((" + ".join(reads), 1))
         return moments(solution.probability, solution._values(species))[which]
 
     def _values(self, name: str) -> Tensor:

@@ -52,10 +52,10 @@ def _memory_limit() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        # On the CPU, torch raises a plain RuntimeError.
-        if type(error) is RuntimeError and "allocate memory" in str(error):
-            error = MemoryError()
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError):
+        on_cpu = type(error) is RuntimeError and "allocate memory" in str(
+            error
+        )  # As torch says it.
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)):
             raise
         raise LimitError(
             "the memory ran out. Lower the method's `memory`, or its max_states."

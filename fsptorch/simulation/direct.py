@@ -55,25 +55,21 @@ def _logarithm(x: float) -> float:
 @_compiled
 def _costly(kind: int, a: float, b: float) -> float:
     """The kind counts from the power."""
-    if kind < 4:
-        return (
-            a**b
-            if kind == 0
-            else np.exp(a)
-            if kind == 1
-            else np.log(a)
-            if kind == 2
-            else np.log2(a)
-        )
-    return (
-        np.log10(a)
-        if kind == 4
-        else np.sin(a)
-        if kind == 5
-        else np.cos(a)
-        if kind == 6
-        else np.tanh(a)
-    )
+    if kind == 0:
+        return a**b
+    if kind == 1:
+        return np.exp(a)
+    if kind == 2:
+        return np.log(a)
+    if kind == 3:
+        return np.log2(a)
+    if kind == 4:
+        return np.log10(a)
+    if kind == 5:
+        return np.sin(a)
+    if kind == 6:
+        return np.cos(a)
+    return np.tanh(a)
 
 
 @_compiled
