@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
-
 from fsptorch.errors import InputError, LimitError
 
 MAX_BYTES = 1000 * 2**20
@@ -11,6 +9,8 @@ MAX_BYTES = 1000 * 2**20
 
 def read_text(path: Path) -> str:
     """A text file's content: by its byte order mark, as UTF-8, or as Excel saves it in the West."""
+    from bs4.dammit import UnicodeDammit  # Solving and fitting do without it.
+
     text = UnicodeDammit(read_bytes(path), user_encodings=["utf-8", "cp1252"])
     if text.unicode_markup and text.contains_replacement_characters:
         raise InputError(

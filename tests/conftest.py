@@ -1,10 +1,17 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For child processes.
+    torch.set_num_threads(1)
+    # Numba's cache takes no lock.
+    os.environ["NUMBA_CACHE_DIR"] = str(ROOT / ".pytest_cache" / f"numba-{worker}")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
 CARD = "cuda" if torch.cuda.is_available() else "cpu"
 if CARD == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported.

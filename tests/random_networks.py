@@ -1,9 +1,11 @@
 """Random finite networks, with answers from dense matrices that share no code with the package."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy.sparse as sp
+from scipy.integrate import solve_ivp
 from scipy.stats import binom, poisson
 
 import fsptorch as ft
@@ -38,6 +40,7 @@ class Network:
     switches: dict
     observed: str
     detectors: list
+    room: float = np.inf  # For all molecules together.
 
     @classmethod
     def drawn(cls, seed):
@@ -85,6 +88,27 @@ class Network:
             pick([[], [], [ft.Binomial(0.6)], [ft.Binomial(0.9), ft.FalseSpots(0.5)]]),
         )
 
+    @classmethod
+    def linear(cls, seed):
+        """A pool whose molecules pass between forms, so that the moments close."""
+        random, network = np.random.default_rng(seed), cls.drawn(seed)
+        names, room = [(["X"], 60), (["X", "Y"], 12), (["X", "Y", "Z"], 6)][seed % 3]
+        pool = f"({room} - {' - '.join(names)})"
+        steps = [([], ["X"], f"u * {pool}"), ([names[-1]], [], names[-1])]
+        steps += [([a], [b], a) for a, b in itertools.pairwise(names)]
+        steps += [([b], [a], b) for a, b in itertools.pairwise(names) if random.random() < 0.5]
+        steps += [([], [name], pool) for name in names[1:] if random.random() < 0.5]
+        return replace(
+            network,
+            caps=dict.fromkeys(names, room),
+            reactions=[(a, b, f"k{i} * {text}") for i, (a, b, text) in enumerate(steps)],
+            parameters={f"k{i}": 10 ** random.uniform(-2, 2) for i in range(len(steps))},
+            start={name: int(random.integers(room // len(names))) for name in names},
+            switches={time: level or 0.05 for time, level in network.switches.items()},
+            observed=names[random.integers(len(names))],
+            room=room,
+        )
+
     @property
     def model(self):
         lines = [f"{' + '.join(a)} -> {' + '.join(b)}; {text}" for a, b, text in self.reactions]
@@ -98,7 +122,8 @@ class Network:
 
     @property
     def states(self):
-        return list(itertools.product(*(range(cap + 1) for cap in self.caps.values())))
+        box = itertools.product(*(range(cap + 1) for cap in self.caps.values()))
+        return [state for state in box if sum(state) <= self.room]
 
     def _matrix(self, values):
         states = self.states
@@ -112,18 +137,49 @@ class Network:
                 matrix[i, i] -= rates[i]
         return matrix
 
+    def _first(self, values):
+        p = np.array([float(state == tuple(self.start.values())) for state in self.states])
+        return propagator(self._matrix(values | {"u": 1}), 1e12) @ p if self.stationary else p
+
+    def _seen(self, p):
+        counts = eval(self.observed, dict(zip(self.caps, np.array(self.states).T, strict=True)))
+        return p @ (counts[:, None] == np.arange(counts.max() + 1))
+
+    def under_ramp(self, knots, nudged):
+        """The distributions and their slopes in one ln θ, by Radau; the rates are linear in u."""
+        values = self.parameters | {nudged: self.parameters[nudged] * (1 + STEP * 1j)}
+        dark, lit = (
+            sp.csc_array(np.kron(np.eye(2), a.real) + np.kron([[0, 0], [1, 0]], a.imag / STEP))
+            for a in (self._matrix(values | {"u": level}) for level in (0, 1))
+        )
+        light, p = lit - dark, self._first(values)
+        z, found = np.append(p.real, p.imag / STEP), []
+        for span in itertools.pairwise(sorted({*self.times, *knots})):
+
+            def level(t):
+                return np.interp(t, list(knots), list(knots.values()))
+
+            z = solve_ivp(
+                lambda t, z: dark @ z + level(t) * (light @ z),
+                span,
+                z,
+                "Radau",
+                jac=lambda t, _: dark + level(t) * light,
+                rtol=1e-8,
+                atol=1e-13,
+            ).y[:, -1]
+            found += [self._seen(z.reshape(2, -1))] * (span[1] in self.times)
+        return np.swapaxes(found, 0, 1)
+
     def distributions(self, nudged=None):
         """Of the observed sum before any detector, (time, count)."""
         values = {n: v * (1 + STEP * 1j) if n == nudged else v for n, v in self.parameters.items()}
-        p = np.array([float(state == tuple(self.start.values())) for state in self.states])
-        if self.stationary:
-            p = propagator(self._matrix(values | {"u": 1}), 1e12) @ p
-        counts = eval(self.observed, dict(zip(self.caps, np.array(self.states).T, strict=True)))
+        p = self._first(values)
         clock, level, found = 0, 1, []
         for t in sorted([*self.times, *self.switches]):
             p = propagator(self._matrix(values | {"u": level}), t - clock) @ p
             clock, level = t, self.switches.get(t, level)
-            found += [p @ (counts[:, None] == np.arange(counts.max() + 1))] * (t in self.times)
+            found += [self._seen(p)] * (t in self.times)
         return np.array(found)
 
     def detected(self, p):
@@ -140,3 +196,16 @@ class Network:
         p, slopes = nudged[0].real, nudged.imag / STEP
         scaled = slopes[:, p > 1e-100] / np.sqrt(p[p > 1e-100])
         return scaled @ scaled.T
+
+    def moment_information(self, gaussian):
+        """What the sample mean and variance tell, or would if the counts were normal."""
+        nudged = np.array([self.detected(self.distributions(name)) for name in self.parameters])
+        counts = np.arange(nudged.shape[2])
+        mean = nudged @ counts
+        second, third, fourth = (
+            (nudged * (counts - mean[..., None]) ** n).sum(2) for n in (2, 3, 4)
+        )
+        v, skew = second[0].real, third[0].real * (not gaussian)
+        noise = np.array([[v, skew], [skew, 2 * v**2 if gaussian else fourth[0].real - v**2]])
+        slopes = np.array([mean.imag, second.imag]).T / STEP
+        return (slopes @ np.linalg.solve(noise.T, slopes.swapaxes(1, 2))).sum(0)

@@ -1,13 +1,18 @@
 """Past a limit the refusal is clear, within a cap on memory; and the package is a good guest."""
 
+import os
+import shutil
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import fsptorch as ft
+from fsptorch.engine.kernels import numba_recurrence
 from tests.catalogue import telegraph
 from tests.conftest import ROOT
 
@@ -77,6 +82,49 @@ def test_ctrl_c_in_compiled_code_stays_ctrl_c(monkeypatch):
     def interrupted(*_):
         raise SystemError from KeyboardInterrupt()
 
-    monkeypatch.setattr("fsptorch.fsp.growth._spread", interrupted)
+    monkeypatch.setattr("fsptorch.fsp.paths._spread", interrupted)
     with pytest.raises(KeyboardInterrupt):
         ft.solve(telegraph(), ft.Experiment([1]))
+
+
+@pytest.mark.parametrize("samples", [1, 8])
+def test_ctrl_c_stops_every_thread_in_the_middle_of_a_step(samples, threads, monkeypatch):
+    threads(2)
+    calls, advance = [], numba_recurrence._advance
+
+    def interrupted(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            calls.append(None)
+            if len(calls) == 3:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        advance(*arguments)
+
+    monkeypatch.setattr(numba_recurrence, "_advance", interrupted)
+    monkeypatch.setattr(numba_recurrence, "_ROWS_PER_THREAD", 50)
+    monkeypatch.setattr(numba_recurrence, "_WORK_PER_CALL", 1)
+    method, theta = ft.FSP(integrator=ft.Uniformization()), {"k_r": [5.0] * samples}
+    before = threading.active_count()
+    with pytest.raises(KeyboardInterrupt):
+        ft.solve(telegraph(), ft.Experiment([1e4]), theta, method=method)
+    assert threading.active_count() == before
+    assert len(calls) < 20_000  # The first sample alone would take ten times as many.
+
+
+def test_an_installation_that_cannot_be_written_to(tmp_path):
+    package = shutil.copytree(
+        ROOT / "fsptorch", tmp_path / "fsptorch", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for module in package.rglob("__init__.py"):
+        module.with_name("__pycache__").touch()  # A file in its place stops even root.
+    code = """if True:
+        import numpy as np
+        from fsptorch import *
+        from fsptorch.engine import weights
+        print(weights.__file__, weights.series_weights(np.ones(1), np.zeros(1), 30)[0, 0])
+    """
+    home = {"HOME": str(tmp_path / "home"), "PATH": os.environ["PATH"]}
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, env=home, capture_output=True, text=True
+    )
+    assert done.stdout.startswith(f"{package / 'engine' / 'weights.py'} 0.367879"), done.stderr
+    assert list((tmp_path / "home").rglob("*.nbi"))

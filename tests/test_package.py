@@ -32,7 +32,7 @@ def test_the_command_starts_without_torch():
 def test_the_core_and_the_gpu_check_need_none_of_the_commands_libraries():
     loaded = loaded_by("from fsptorch import *; import scripts.benchmarks.gpu")
     assert "fsptorch.design.rank" in loaded
-    assert not {"typer", "pydantic", "matplotlib", "jinja2", "triton", "pytest"} & loaded
+    assert not {"typer", "pydantic", "matplotlib", "jinja2", "bs4", "triton", "pytest"} & loaded
 
 
 def test_public_names_are_documented():

@@ -2,13 +2,16 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import fsptorch as ft
+from tests.conftest import CARD
 from tests.random_networks import Network
 
 HARD = [144, 449, 462, 599]  # A decay of 100 lifetimes, and information in very faint outcomes.
@@ -35,31 +38,82 @@ def suitable(seed):
     return [ft.FSP()] + [ft.FSP(integrator=other)] * (mild or other in OTHERS[:2])
 
 
+def assert_moments(solution, name, p):
+    counts = np.arange(p.shape[1])
+    mean = p @ counts
+    deviation = np.sqrt((p * (counts - mean[:, None]) ** 2).sum(1))
+    np.testing.assert_allclose(solution.mean(name).cpu(), mean, 1e-5, 1e-9)
+    np.testing.assert_allclose(solution.variance(name).sqrt().cpu(), deviation, 1e-5, 1e-9)
+
+
+def assert_distribution(solution, name, p):
+    found = solution.marginal(name).cpu().numpy()
+    assert abs(np.pad(found, [(0, 0), (0, p.shape[1] - found.shape[1])]) - p).sum(1).max() < 1e-6
+
+
+def assert_information(found, exact):
+    values, vectors = np.linalg.eigh(exact)
+    kept = values > max(1e-8 * values[-1], 1e-15)
+    whiten = vectors[:, kept] / np.sqrt(values[kept])
+    np.testing.assert_allclose(np.linalg.eigvalsh(whiten.T @ found.cpu().numpy() @ whiten), 1, 1e-4)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_distributions_and_their_moments(seed):
     network, p, _ = solved(seed)
-    counts, name = np.arange(p.shape[1]), network.observed
-    mean = p @ counts
-    deviation = np.sqrt((p * (counts - mean[:, None]) ** 2).sum(1))
     for method in suitable(seed):
-        solution = ft.solve(network.model, network.experiment, method=method)
-        found = solution.marginal(name).cpu().numpy()
-        assert (
-            abs(np.pad(found, [(0, 0), (0, len(counts) - found.shape[1])]) - p).sum(1).max() < 1e-6
-        )
-        np.testing.assert_allclose(solution.mean(name).cpu(), mean, 1e-5, 1e-9)
-        np.testing.assert_allclose(solution.variance(name).sqrt().cpu(), deviation, 1e-5, 1e-9)
+        solution = ft.solve(network.model, network.experiment, method=method, device=CARD)
+        assert_distribution(solution, network.observed, p)
+        assert_moments(solution, network.observed, p)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_information_along_every_direction(seed):
     network, _, exact = solved(seed)
-    values, vectors = np.linalg.eigh(exact)
-    kept = values > max(1e-8 * values[-1], 1e-15)
-    whiten = vectors[:, kept] / np.sqrt(values[kept])
     for method in suitable(seed):
-        found = ft.fisher(network.model, network.experiment, method=method).cpu().numpy()
-        np.testing.assert_allclose(np.linalg.eigvalsh(whiten.T @ found @ whiten), 1, 1e-4)
+        found = ft.fisher(network.model, network.experiment, method=method, device=CARD)
+        assert_information(found, exact)
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+@pytest.mark.parametrize("seed", SEEDS[: None if CARD == "cuda" else 2])
+def test_the_triton_kernel(seed):
+    network = Network.drawn(seed)
+    if CARD == "cpu":  # Triton's interpreter is slow.
+        times = [0.01 / max(network.parameters.values())]
+        network = replace(network, times=times, switches={}, stationary=False)
+    method = ft.FSP(integrator=ft.Automatic(kernel="triton"))
+    found = ft.fisher(network.model, network.experiment, method=method, device=CARD)
+    assert_information(found, network.information())
+
+
+@pytest.mark.parametrize("seed", SEEDS[: max(4, len(SEEDS) // 3)])
+def test_rates_that_vary(seed):
+    network, random = replace(Network.drawn(seed), detectors=[]), np.random.default_rng(seed)
+    times, name = (
+        np.sort(random.uniform(0, network.times[-1], 3)),
+        random.choice([*network.parameters]),
+    )
+    knots = {0.0: 1.0} | dict(zip(times.tolist(), 10 ** random.uniform(-1, 0.7, 3), strict=True))
+    p, slopes = network.under_ramp(knots, name)
+    exact = (slopes[p > 1e-13] ** 2 / p[p > 1e-13]).sum()
+    experiment = ft.Experiment(network.times, 1, [network.observed], {"u": ft.Ramp(knots)})
+    for method in suitable(seed):
+        options = {"method": method, "device": CARD}
+        assert_distribution(ft.solve(network.model, experiment, **options), network.observed, p)
+        found = ft.fisher(network.model, experiment, free=[name], **options)
+        assert found.item() == pytest.approx(exact, 1e-4, 1e-10)  # SciPy's limit.
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_moment_methods(seed):
+    network, kernel = Network.linear(seed), ["auto", "torch"][seed % 2]
+    p, arguments = network.distributions(), (network.model, network.experiment)
+    for kind in ft.Gaussian, ft.LNA, ft.SampleMoments:
+        options = {"method": kind(kernel=kernel), "device": CARD}
+        assert_moments(ft.solve(*arguments, **options), network.observed, p)
+        exact = network.moment_information(gaussian=kind is not ft.SampleMoments)
+        assert_information(ft.fisher(*arguments, **options), exact)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -72,68 +126,14 @@ def test_the_likelihood_of_cells_far_into_the_tail(seed):
         table, counts={network.observed: "n"}, condition="c", experiments={"a": experiment}
     )
     exact = sum(np.log(p[cell]) for cell in cells)
-    assert ft.log_likelihood(network.model, data).item() == pytest.approx(exact, 1e-6, 1e-6)
+    found = ft.log_likelihood(network.model, data, device=CARD)
+    assert found.item() == pytest.approx(exact, 1e-6, 1e-6)
 
 
+_WORDS = """X Y k g t u 0 1 2.5 1e3 1e999 -1 + - * / ^ ** ( ) ( ) , < >= == -> ; min max exp log sqrt
+piecewise geometric floor lambda if not and True None . [ ] ' " # \\ : = % @ 1j"""
 PIECES = [
-    *[
-        "X",
-        "Y",
-        "k",
-        "g",
-        "t",
-        "u",
-        "0",
-        "1",
-        "2.5",
-        "1e3",
-        "1e999",
-        "-1",
-        "+",
-        "-",
-        "*",
-        "/",
-        "^",
-        "**",
-        "(",
-        ")",
-        "(",
-        ")",
-        ",",
-        "<",
-        ">=",
-        "==",
-        "->",
-        ";",
-        "min",
-        "max",
-        "exp",
-        "log",
-    ],
-    *[
-        "sqrt",
-        "piecewise",
-        "geometric",
-        "floor",
-        "lambda",
-        "if",
-        "not",
-        "and",
-        "True",
-        "None",
-        ".",
-        "[",
-        "]",
-        "'",
-        '"',
-        "#",
-        "\\",
-        ":",
-        "=",
-        "%",
-        "@",
-        "1j",
-    ],
+    *_WORDS.split(),
     *["\n", "\0", " ", "é", "µ", "²", "−", "\ud800", "9^9^9", "1_0", "0x1", "007", "__x__", "2X"],
     *["9" * 5000, "(" * 300, "-" * 3000],
 ]

@@ -6,12 +6,15 @@ import numba
 import numpy as np
 
 from fsptorch.engine.kernels.recurrence import ROUND
-from fsptorch.engine.operator import Floats, Ints, Mask
+from fsptorch.engine.operator import Floats, Ints
+
+_WINDOW = 18  # Terms over which growth is measured,
+_STEEP = 2.5  # and the factor that no power of k gives.
 
 
 @numba.njit(nogil=True, cache=True)
 def terms_needed(
-    weights: Floats, sizes: Floats, done: Ints, chebyshev: Mask, tolerance: float
+    weights: Floats, sizes: Floats, done: Ints, beta: Floats, tolerance: float
 ) -> Ints:
     """The term after which the rest of each member's series is negligible.
 
@@ -19,15 +22,15 @@ def terms_needed(
         weights: (member, term).
         sizes: (member, term), relative to term 0. Those past `done` are overwritten by a forecast.
         done: (member,), the last term computed.
-        chebyshev: (member,).
+        beta: (member,), as in `weights`.
         tolerance: For the sum of the weighted sizes of the terms left out.
     """
     needed = np.empty_like(done)
     for m in range(len(done)):
-        _forecast(sizes[m], done[m], chebyshev[m])
-        # Uniformization takes many short steps, whose errors all have one sign.
-        k, rest = weights.shape[1], 0.0
-        while k > 1 and rest < tolerance * (1 if chebyshev[m] else 1e-4):
+        _forecast(sizes[m], done[m], beta[m])
+        # Toward uniformization, the errors of all steps have one sign.
+        k, rest, allowed = weights.shape[1], 0.0, tolerance * 1e-4 ** ((1 - beta[m]) ** 2)
+        while k > 1 and rest < allowed:
             k -= 1
             rest += weights[m, k] * sizes[m, k]
         needed[m] = ROUND * -(-k // ROUND)
@@ -35,7 +38,7 @@ def terms_needed(
 
 
 @numba.njit(cache=True)
-def _forecast(sizes: Floats, done: int, chebyshev: bool) -> None:
+def _forecast(sizes: Floats, done: int, beta: float) -> None:
     """Let later terms grow as the last few did. At first expect what a normal matrix gives."""
     now = before = 1e-300
     for back in range(min(done, ROUND // 2)):
@@ -43,23 +46,32 @@ def _forecast(sizes: Floats, done: int, chebyshev: bool) -> None:
     growth = max(now / before, 1.0) ** (2 / ROUND)
     for k in range(done + 1, len(sizes)):
         now = min(now * growth, 1e260)
-        sizes[k] = now if done else 1 + k * chebyshev
+        sizes[k] = now if done else 1 + beta * sizes[k - 1]
 
 
 @numba.njit(nogil=True, cache=True)
-def rounding(weights: Floats, sizes: Floats, done: Ints, limit: Floats) -> tuple[Floats, Floats]:
-    """The factor by which each series magnified rounding, and a safe ρ for a Chebyshev step.
+def rounding(
+    weights: Floats, sizes: Floats, done: Ints, limit: Floats, damping: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """How the terms of each series grew, given the damping θ that it had.
 
-    At that ρ, weights of about exp(−k² / 2ρ) hold every term's growth under the limit.
+    Returns:
+        The factor by which it magnified rounding; a safe ρ without damping, at which weights of
+        about exp(−k² / 2ρ) hold every term under the limit; and the steepest growth in a term
+        without damping, or 0 if none was seen.
     """
-    factor, safe = np.zeros(len(done)), np.full(len(done), np.inf)
+    factor, safe, rate = np.zeros(len(done)), np.full(len(done), np.inf), np.zeros(len(done))
     for m in range(len(done)):
-        tail = 0.0
+        tail, steepest = 0.0, _STEEP
         for k in range(weights.shape[1] - 1, -1, -1):
             tail += weights[m, k]
             if k <= done[m]:
                 factor[m] += sizes[m, k] * tail
+            if _WINDOW <= k <= done[m] and sizes[m, k] > 30 * min(k, 1 / (damping[m] + 1e-9)):
+                steepest = max(steepest, min(sizes[m, k], 1e300) / sizes[m, k - _WINDOW])
             if sizes[m, k] > limit[m] * (k + 1):
-                excess = math.log(sizes[m, k] / (limit[m] * (k + 1)))
+                excess = math.log(sizes[m, k] / (limit[m] * (k + 1))) + damping[m] * k
                 safe[m] = min(safe[m], (k + 1) ** 2 / (2 * excess + 1e-300))
-    return factor, safe
+        if steepest > _STEEP:
+            rate[m] = damping[m] + math.log(steepest) / _WINDOW
+    return factor, safe, rate

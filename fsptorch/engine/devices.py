@@ -13,6 +13,7 @@ Device = torch.device | str | None
 _CPU_MEMORY = 4 * 2**30
 _CPU_BLOCK = 250_000  # Enough to amortise Python, and small enough to stay near the cache.
 _GPU_BLOCK = 8_000_000  # Enough to fill a large card. More would only widen the shared state set.
+_GPU_WORKERS = 1
 _COPIES = 100  # Of a block's z that a step holds at its peak, with all its outputs.
 
 
@@ -60,7 +61,7 @@ class Budget:
             workers, block = torch.get_num_threads(), _CPU_BLOCK
             memory = memory or _CPU_MEMORY
         else:
-            workers, block = 1, _GPU_BLOCK
+            workers, block = min(_GPU_WORKERS, torch.get_num_threads()), _GPU_BLOCK
             idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             memory = memory or (torch.cuda.mem_get_info(device)[0] + idle) / 2
         room = memory / workers

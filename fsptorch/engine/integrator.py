@@ -23,6 +23,7 @@ class Outlook:
         matrix: (member,), the matrix of each member.
         ahead: (member, stop), the times to the next few stops, filled up with infinity.
         reach: (member,), what the integrator returned after the member's last step; 0 at first.
+        growth: (member,), by how much the logarithm of a series' terms lately grew with each.
         calm: (member,), the time in which z lately moved by its own width; NaN at first.
         tolerance: The error allowed in a step, relative to ‖z‖₁.
         room: The bytes that a step may use.
@@ -36,6 +37,7 @@ class Outlook:
     matrix: Ints
     ahead: Floats
     reach: Floats
+    growth: Floats
     calm: Floats
     tolerance: float
     room: float
@@ -104,6 +106,7 @@ class Request:
         offsets: (output,), times from the start, ascending within a member.
         begin: (member + 1,); member m owns outputs `begin[m]` to `begin[m + 1] - 1`.
         reach: (member,), as in the outlook.
+        growth: (member,), likewise.
         tolerance: The error allowed in this step, relative to ‖z‖₁.
         relative: As in the outlook.
         window: The matrices if they vary. Then `operator` only gives their pattern.
@@ -115,6 +118,7 @@ class Request:
     offsets: Floats
     begin: Ints
     reach: Floats
+    growth: Floats
     tolerance: float
     relative: float = 0.0
     window: Window | None = None
@@ -139,12 +143,14 @@ class Outcome:
         accurate: (member,); a member that is not takes the step again, shorter.
         reach: (member,), to hand back with the next request.
         products: (member,), the operator products spent, or their equal in other work.
+        growth: (member,), as in the outlook, if the step has measured it.
     """
 
     z: Tensor
     accurate: Mask
     reach: Floats
     products: Ints
+    growth: Floats | None = None
 
 
 class Integrator(ABC):

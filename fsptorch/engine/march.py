@@ -38,6 +38,7 @@ class Attempt:
         z: (output, row, column).
         owner: (output,), a position in `members`.
         stop: (output,), which of the member's times this is, or -1 between them.
+        pace: Each member's reach and growth, if it takes the step.
     """
 
     stepper: int
@@ -48,6 +49,7 @@ class Attempt:
     z: Tensor
     owner: Ints
     stop: Ints
+    pace: tuple[Floats, Floats]
 
 
 class March:
@@ -81,7 +83,7 @@ class March:
         self.times = np.concatenate([times, np.full((len(z), LOOKAHEAD), np.inf)], 1)
         self.end = np.where(np.isfinite(times), times, 0).max(1)
         self.clock, self.calm = np.zeros(len(z)), np.full(len(z), np.nan)
-        self.reach = np.zeros((len(self.steppers), len(z)))
+        self.reach, self.growth = np.zeros((len(self.steppers), len(z))), np.zeros(len(z))
         self.next_stop, self.products, self.failures = np.zeros((3, len(z)), np.int64)
         self.steps: Counter[str] = Counter()
 
@@ -102,9 +104,9 @@ class March:
     def _outlook(self, operator: Operator, matrix: Ints, live: Ints) -> Outlook:
         stops = self.next_stop[live, None] + np.arange(LOOKAHEAD)
         ahead = self.times[live[:, None], stops] - self.clock[live, None]
-        reach, calm = self.reach[0, live], self.calm[live]
+        pace = self.reach[0, live], self.growth[live], self.calm[live]
         outlook = Outlook(
-            operator, matrix[live], ahead, reach, calm, self.tolerance, self.room, self.relative
+            operator, matrix[live], ahead, *pace, self.tolerance, self.room, self.relative
         )
         if self.varying is None:
             return outlook
@@ -123,6 +125,8 @@ class March:
         """Compute one step for some live members; member m uses the operator's `matrix[m]`."""
         checkpoint()
         live = self.live
+        if not (self.products.any() or self.varying):
+            self.growth = _first_growth(operator, matrix, self.z)
         outlook = self._outlook(operator, matrix, live)
         number, chosen, span = self._choose(outlook, live)
         members = live[chosen]
@@ -137,7 +141,6 @@ class March:
 
         begin = np.concatenate([[0], taken.sum(1).cumsum()])
         z = self.z if len(members) == len(self.z) else self.z[members]
-        reach = self.reach[number, members]
         window = Window(self.varying, members, self.clock[members], span) if self.varying else None
         request = Request(
             operator,
@@ -145,13 +148,19 @@ class March:
             z,
             offsets[taken],
             begin,
-            reach,
+            self.reach[number, members],
+            self.growth[members],
             self.tolerance,
             self.relative,
             window,
         )
         outcome = self.steppers[number].step(request)
-        self.reach[number, members] = outcome.reach
+        growth = request.growth if outcome.growth is None else outcome.growth
+        # What speaks for a longer step counts only once this one is taken.
+        self.reach[number, members] = np.minimum(
+            outcome.reach, np.where(request.reach > 0, request.reach, np.inf)
+        )
+        self.growth[members] = np.maximum(growth, request.growth)
         self.products[members] += outcome.products
         failed = ~outcome.accurate | (between & (span < 1e-15 * self.clock[members]))
         self.failures[members] = np.where(failed, self.failures[members] + 1, 0)
@@ -166,6 +175,7 @@ class March:
             outcome.z,
             request.owner,
             stops[taken],
+            (outcome.reach, growth),
         )
 
     def _choose(self, outlook: Outlook, live: Ints) -> tuple[int, Mask, Floats]:
@@ -192,6 +202,7 @@ class March:
         self.calm[members] = np.where(length > 0, length / moved, self.calm[members])
         self.z.index_copy_(0, torch.from_numpy(members).to(self.z.device), new)
         self.steps[type(self.steppers[attempt.stepper]).__name__] += len(members)
+        self.reach[attempt.stepper, members], self.growth[members] = (a[good] for a in attempt.pace)
         # What another stepper learned about its reach goes stale.
         self.reach[1 + attempt.stepper :, members] *= 1.5
         stop = attempt.stop[last]
@@ -234,3 +245,12 @@ def _widths_moved(old: Tensor, new: Tensor) -> Floats:
     """How far each member moved, as if it were a bell curve, in standard deviations."""
     apart = (new - old).abs().sum(1) / (new.abs() + old.abs()).sum(1).clamp_min(1e-300)
     return 2.5 * np.arctanh(apart.cpu().numpy().clip(1e-12, 1 - 1e-12))
+
+
+def _first_growth(operator: Operator, matrix: Ints, z: Tensor) -> Floats:
+    """A peak that is left at a share s of the fastest rate makes terms grow by about √s."""
+    size = z[..., 0].abs()
+    peak, row = size.max(1)
+    rate = operator.table[matrix, operator.slot[row, 0], 0].abs() * peak / (size.sum(1) + 1e-300)
+    lo, hi = operator.spectrum
+    return np.sqrt(2 * rate.numpy(force=True) / ((hi - lo)[matrix] + 1e-300)).clip(max=1)

@@ -35,7 +35,8 @@ _FINEST = 1e-13  # To which the series is summed.
 _CLEARANCE = 1e-3  # Below that, the least share of a row's largest term that its result must keep.
 _SMALL = 300  # Rows in all. A failed step on so few costs too little to wait.
 _OUTPUT = 0.1  # The cost of one more output, in products for each term.
-_RISK = 2.0  # On the cost, since its steps fail more often than explicit ones.
+_RISK = 2.7  # On the cost, since its steps fail more often than explicit ones.
+_CYCLES = 2.0  # And more so where the explicit terms grow, as its own then do.
 _TRAVEL = 6.0  # A step may last as long as z lately took to move by this many widths.
 
 
@@ -69,7 +70,7 @@ class ShiftInvert(UsesKernel, Stepper):
         cost = factorise / np.sqrt(sharing) + _USUAL_TERMS * (
             solve + _OUTPUT * outlook.outputs(span)
         )
-        return Offer(span, np.where(wanted, _RISK * cost, np.inf))
+        return Offer(span, np.where(wanted, (_RISK + _CYCLES * outlook.growth**2) * cost, np.inf))
 
     def least_products(self, outlook: Outlook, rho: Floats) -> Floats:
         """One step."""

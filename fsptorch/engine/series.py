@@ -2,8 +2,10 @@
 
 With the spectrum's real parts in [lo, hi], X = (A − centre) / radius and ρ = radius · h,
 exp(hA) = e^{h · hi} exp(ρ (X − 1)). Uniformization sums that in about ρ products. Chebyshev
-needs about 8 √ρ, but a generator is far from normal: its terms can grow by many orders, so the
-step is limited to the ρ (the `reach`) at which rounding in the largest terms stays harmless.
+needs about 8 √ρ, but a generator is far from normal: its terms can grow by many orders, so
+rounding stays harmless only up to some ρ, the `reach`. A longer step expands on an ellipse
+instead of an interval, which damps each term by e^{−θ} and costs ρ tanh θ more products.
+The two classic series are the ends of that family, θ = 0 and θ = ∞.
 """
 
 from abc import abstractmethod
@@ -32,97 +34,121 @@ _OUTPUTS = 8  # One series serves this many times, or as many as keep these numb
 _OUTPUT = 0.2  # The cost of one more, in products for each term.
 _CACHE = 10_000
 _FINEST_CHEBYSHEV = 1e-14  # Its terms cancel, so rounding bars anything finer.
-_FIRST_REACH = 300.0
-_LEAST_REACH = 80.0  # Below this, Chebyshev takes more products per unit time than uniformization.
+_SHORTEST = 240.0  # In ρ. With less reach than this, a step is damped rather than shortened.
+_FIRST_REACH = 330.0
+_PEAK = 18.0  # The reach from a single state, times its growth squared.
+_SAFE = 0.55  # The share that is trusted of the reach that the last step showed.
+_RELAX, _EASE = 2.0, 0.85  # Damping hides the growth, so the reach and the growth drift by these.
 _LONGEST_REACH = 250_000.0
+_UNIFORM_REACH = 450.0
+_UNIFORM = 3.0  # A damping that leaves too little of β for the terms to cancel.
+_HOPELESS = 30.0  # A step is given up once its terms head for this many times what is allowed.
 _SMALL = 20_000
-_UNIFORM_REACH = 400.0
 _DIVERGENCE = 1e35  # A series whose terms outgrow the first by this much is given up.
 
 
 @dataclass(frozen=True)
 class _Series(UsesKernel, Stepper):
     @abstractmethod
-    def _uses_chebyshev(self, reach: Floats, tolerance: float) -> Mask: ...
+    def _uniform(self, tolerance: float) -> bool: ...
+
+    def _damping(self, pace: Outlook | Request, rho: Floats) -> Floats:
+        """The least θ at which terms with that reach and growth are harmless at each ρ."""
+        if self._uniform(pace.tolerance):
+            return np.full(len(rho), np.inf)
+        return pace.growth * np.sqrt((1 - _reach(pace) / (rho + 1e-300)).clip(min=0))
 
     def varying(self, dense: bool) -> tuple[Stepper, ...]:
         """Short constant parts, extrapolated."""
         return (Magnus(self),)
 
     def offer(self, outlook: Outlook, rival: Floats) -> Offer:
-        """A step within the member's reach."""
+        """A step within the member's reach, unless that is very short."""
         lo, hi = outlook.spectrum
-        reach = np.where(outlook.reach > 0, outlook.reach, _FIRST_REACH)
-        chebyshev = self._uses_chebyshev(reach, outlook.tolerance)
-        rho = np.where(chebyshev, reach, _UNIFORM_REACH)
+        rho = _reach(outlook).clip(min=_SHORTEST)
         # A positive bound may be far from sharp, and e^{h · hi} magnifies rounding.
         pace = 1 / np.maximum(np.maximum((hi - lo) / (2 * rho), hi / 3), 1e-300)
         outputs = max(_OUTPUTS, _CACHE // (outlook.operator.size * outlook.operator.table.shape[2]))
         span = outlook.span(np.minimum(pace, outlook.ahead[:, :outputs][:, -1]))
         rho = span * (hi - lo) / 2
-        terms = ROUND + 11 * np.sqrt(rho) + rho * ~chebyshev
+        terms = ROUND + 11 * np.sqrt(rho) + rho * np.tanh(self._damping(outlook, rho))
         return Offer(span, terms * (1 + _OUTPUT * outlook.outputs(span)))
 
     def least_products(self, outlook: Outlook, rho: Floats) -> Floats:
         """The fewest products that could cover each ρ."""
-        chebyshev = self._uses_chebyshev(np.array([_LONGEST_REACH]), outlook.tolerance)
-        return np.where(chebyshev, 7 * np.maximum(rho**0.5, rho / _LONGEST_REACH**0.5), rho)
+        if self._uniform(outlook.tolerance):
+            return rho
+        return 7 * np.maximum(rho**0.5, rho / _LONGEST_REACH**0.5)
 
     def step(self, request: Request) -> Outcome:
         """Attempt the step."""
         if request.operator.floor is not None:  # The least of the rows must be right too.
             request = replace(request, tolerance=request.tolerance**2)
-        reach = np.where(request.reach > 0, request.reach, _FIRST_REACH)
-        chebyshev = self._uses_chebyshev(reach, request.tolerance)
-        job, rho, weights = _recurrence(request, chebyshev)
+        lo, hi = (bound[request.matrix] for bound in request.operator.spectrum)
+        radius = np.maximum((hi - lo) / 2, 1e-150 + 1e-3 * np.abs(hi))
+        rho = radius * request.offsets[request.last]
+        damping = self._damping(request, rho)
+        beta = np.exp(-2 * damping)
+        job, weights = _recurrence(request, radius, hi, beta)
         kernel = kernels.recurrence(self.kernel, request.z.device)
-        products, sizes, converged = _sum(job, kernel, weights, chebyshev, request.tolerance)
-
         allowed = max(request.tolerance, _FINEST_CHEBYSHEV) / ROUNDING + rho
+        ceiling = np.where(damping < _UNIFORM, allowed, np.inf)
+        products, sizes, converged = _sum(job, kernel, weights, beta, request.tolerance, ceiling)
+        if self._uniform(request.tolerance):
+            return Outcome(job.sums, converged, np.full(len(rho), _UNIFORM_REACH), products)
+
         limit = np.maximum(allowed / (30 * np.sqrt(rho + 1)), 30)
-        factor, safe = rounding(weights, sizes, products, limit)
-        accurate = converged & (factor < np.where(chebyshev, allowed, np.inf))
+        factor, safe, growth = rounding(weights, sizes, products, limit, damping)
+        accurate, reach = converged & (factor < ceiling), _reach(request)
         # A short step sees too few terms to vouch for a much longer one. But a small
         # problem's step costs mostly Python, so there it pays to try.
-        boldness = 2 + _SMALL / request.z.numel()
-        longest = np.where(accurate, np.maximum(reach, boldness * rho), rho / 2)
-        reach = np.where(chebyshev, np.fmin(0.85 * safe, longest), 1.5 * reach)
-        return Outcome(job.sums, accurate, np.clip(reach, 10, _LONGEST_REACH), products)
+        bold = np.maximum(reach, (2.5 + _SMALL / request.z.numel()) * rho)
+        longest = np.where(damping > 0, _RELAX * reach, bold)
+        longest = np.where(accurate, longest, np.minimum(rho / 2, 0.8 * reach))
+        growth = np.where(growth > 0, growth, _EASE * request.growth)
+        growth = np.where(accurate, growth, np.maximum(growth, 0.05 + 1.2 * request.growth))
+        reach = np.fmin(_SAFE * safe, longest).clip(1, _LONGEST_REACH)
+        return Outcome(job.sums, accurate, reach, products, growth.clip(max=2 * _UNIFORM))
 
 
 @dataclass(frozen=True)
 class Chebyshev(_Series):
-    """A Chebyshev series, or uniformization where that is cheaper or more exact."""
+    """A Chebyshev series, damped where it would grow; uniformization where that is more exact."""
 
-    def _uses_chebyshev(self, reach: Floats, tolerance: float) -> Mask:
-        return (reach >= _LEAST_REACH) & (tolerance >= _FINEST_CHEBYSHEV)
+    def _uniform(self, tolerance: float) -> bool:
+        return tolerance < _FINEST_CHEBYSHEV
 
 
 @dataclass(frozen=True)
 class Uniformization(_Series):
     """A sum of non-negative terms, so even tiny probabilities are right in relative terms."""
 
-    def _uses_chebyshev(self, reach: Floats, tolerance: float) -> Mask:
-        return np.zeros(len(reach), bool)
+    def _uniform(self, tolerance: float) -> bool:
+        return True
 
 
-def _recurrence(request: Request, chebyshev: Mask) -> tuple[Recurrence, Floats, Floats]:
-    """Set up the series with its term 0 summed, and give each member's ρ and longest weights."""
+def _reach(pace: Outlook | Request) -> Floats:
+    first = np.minimum(_FIRST_REACH, _PEAK / (pace.growth**2 + 1e-9))
+    return np.where(pace.reach > 0, pace.reach, first)
+
+
+def _recurrence(
+    request: Request, radius: Floats, hi: Floats, beta: Floats
+) -> tuple[Recurrence, Floats]:
+    """Set up the series with its term 0 summed, and give each member's longest weights."""
     z, owner = request.z, request.owner
-    lo, hi = (bound[request.matrix] for bound in request.operator.spectrum)
-    radius = np.maximum((hi - lo) / 2, 1e-150 + 1e-3 * np.abs(hi))
     rho = radius[owner] * request.offsets
     longest = rho[request.last]
     digits = np.log(_DIVERGENCE) - np.log(request.tolerance)
-    most = np.where(chebyshev, 0, longest) + np.sqrt(2 * digits * longest) + digits / 2
+    most = longest * (1 - beta) / (1 + beta) + np.sqrt(2 * digits * longest) + digits / 2
     count = ROUND * (int(most.max()) // ROUND + 2)
-    weights = series_weights(rho, chebyshev[owner], count)
+    weights = series_weights(rho, beta[owner], count)
     # Kernels skip zero weights. These are below the rounding of the member's longest sum, however
     # large the terms grow; no fixed threshold would be safe.
     share = min(ROUNDING, request.tolerance)
     trim(weights, request.last[owner], share, np.exp(hi[owner] * request.offsets))
-    gain = 1.0 + chebyshev
-    abc = np.stack([gain / radius, gain * (1 - hi / radius), 1 - gain], 1)
+    gain = 1 + beta
+    abc = np.stack([gain / radius, gain * (1 - hi / radius), -beta], 1)
 
     on_device = torch.from_numpy(weights).to(z.device)
     terms = z.new_empty(len(z), 2, *z.shape[1:])
@@ -134,11 +160,16 @@ def _recurrence(request: Request, chebyshev: Mask) -> tuple[Recurrence, Floats, 
     job = Recurrence(
         request.operator, request.matrix, coefficients, request.begin, on_device, terms, sums, sizes
     )
-    return job, longest, weights[request.last]
+    return job, weights[request.last]
 
 
 def _sum(
-    job: Recurrence, kernel: Kernel, weights: Floats, chebyshev: Mask, tolerance: float
+    job: Recurrence,
+    kernel: Kernel,
+    weights: Floats,
+    beta: Floats,
+    tolerance: float,
+    ceiling: Floats,
 ) -> tuple[Ints, Floats, Mask]:
     """Add terms until the rest is negligible; `weights` are those of each member's longest sum.
 
@@ -147,9 +178,12 @@ def _sum(
     """
     done, sizes = np.zeros(len(weights), np.int64), np.ones_like(weights)
     while True:
-        needed = terms_needed(weights, sizes, done, chebyshev, tolerance)
+        needed = terms_needed(weights, sizes, done, beta, tolerance)
         converged = needed <= done
-        target = np.where(converged | (needed >= weights.shape[1] - 1), done, needed)
+        hopeless = (needed >= weights.shape[1] - 1) | (
+            (weights * sizes).max(1) > _HOPELESS * ceiling
+        )
+        target = np.where(converged | hopeless, done, needed)
         if (target == done).all():
             return done, sizes, converged
         kernel(job, done, target)

@@ -62,3 +62,25 @@ def share(work: Callable[[NDArray[np.int64]], object], loads: NDArray[np.float64
     else:
         place = (loads.cumsum() - loads / 2)[items] * shares // loads.sum()
         parallel_map(work, [items[place == each] for each in np.unique(place)])
+
+
+def in_step(work: Callable[[int, int], None], parts: int, turns: int) -> None:
+    """Call `work(part, turn)` on a thread for each part. No turn begins before the last has ended.
+
+    There must be no more parts than `torch.get_num_threads()`.
+    """
+    barrier = threading.Barrier(parts)
+
+    def own(part: int) -> None:
+        try:
+            for turn in range(turns):
+                checkpoint()
+                work(part, turn)
+                barrier.wait()
+        except threading.BrokenBarrierError:  # Another part has the reason.
+            pass
+        except BaseException:
+            barrier.abort()
+            raise
+
+    parallel_map(own, range(parts))

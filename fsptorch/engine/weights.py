@@ -1,8 +1,10 @@
-"""Coefficients of the two series for exp(ρ (X − 1)), each accurate in relative terms.
+"""Coefficients of the series for exp(ρ (X − 1)), each accurate in relative terms.
 
-    Chebyshev:      Σ_k (2 (k + 1) / ρ) e^{−ρ} I_{k+1}(ρ) U_k(X),  U_k of the second kind
-    uniformization: Σ_k e^{−ρ} ρ^k / k! X^k
+The terms are u_{k+1} = (1 + β) X u_k − β u_{k−1}, and with x = 2 ρ √β / (1 + β) their weights are
 
+    (2 (k + 1) / x) e^{−ρ} I_{k+1}(x) / √β^k.
+
+At β = 1 that is Chebyshev's series of the second kind, and at β = 0 Poisson's law: uniformization.
 Relative accuracy matters because terms can grow by many orders while the weights fall.
 """
 
@@ -11,20 +13,15 @@ import math
 import numba
 import numpy as np
 
-from fsptorch.engine.operator import Floats, Ints, Mask
+from fsptorch.engine.operator import Floats, Ints
 
 
 @numba.njit(nogil=True, cache=True)
-def series_weights(rho: Floats, chebyshev: Mask, terms: int) -> Floats:
-    """The weights of terms 0 to `terms` for each ρ, as (ρ, term)."""
+def series_weights(rho: Floats, beta: Floats, terms: int) -> Floats:
+    """The weights of terms 0 to `terms` for each ρ and its β, as (ρ, term)."""
     weights = np.zeros((len(rho), terms + 1))
     for q in range(len(rho)):
-        if rho[q] == 0:
-            weights[q, 0] = 1.0
-        elif chebyshev[q]:
-            _bessel(rho[q], weights[q])
-        else:
-            _poisson(rho[q], weights[q])
+        _weigh(rho[q], beta[q], weights[q])
     return weights
 
 
@@ -38,30 +35,23 @@ def trim(weights: Floats, longest: Ints, share: float, factor: Floats) -> None:
 
 
 @numba.njit(cache=True)
-def _bessel(rho: float, weights: Floats) -> None:
-    # Miller's backward recurrence for I_{k+1} / I_k; SciPy's `ive` costs as much as the solve.
-    ratio = 0.0
-    for k in range(int(math.sqrt(len(weights) ** 2 + 40 * rho)) + 10, 0, -1):
-        ratio = rho / (2 * (k + 1) + rho * ratio)
+def _weigh(rho: float, beta: float, weights: Floats) -> None:
+    # Miller's backward recurrence gives each weight over the one before. SciPy's `ive` costs as
+    # much as the solve.
+    y, ratio, mode = rho / (1 + beta), 0.0, 0
+    for k in range(int(math.sqrt(len(weights) ** 2 + 40 * beta * rho)) + 10, 0, -1):
+        ratio = y / (k + 1 + y * beta * ratio)
         if k < len(weights):
             weights[k] = ratio * (k + 1) / k
-    weights[0] = total = 1.0
-    for k in range(1, len(weights)):
-        weights[k] *= weights[k - 1]
-        total += weights[k] * (k + 1)  # U_k(1) = k + 1, and the series is 1 at X = 1.
-    for k in range(len(weights)):
-        weights[k] /= total
-
-
-@numba.njit(cache=True)
-def _poisson(rho: float, weights: Floats) -> None:
-    mode = int(rho)
-    weights[mode] = total = 1.0
-    for k in range(mode + 1, len(weights)):
-        weights[k] = weights[k - 1] * (rho / k)
-        total += weights[k]
+            mode = k if not mode and weights[k] > 1 else mode
+    weight = 1.0  # From the largest outward, so that none overflows.
     for k in range(mode, 0, -1):
-        weights[k - 1] = weights[k] * (k / rho)
-        total += weights[k - 1]
+        weights[k], weight = weight, weight / weights[k]
+    weights[0] = weight
+    term = total = 0.0
     for k in range(len(weights)):
-        weights[k] /= total
+        if k > mode:
+            weights[k] *= weights[k - 1] * (weights[k - 1] > 1e-290)
+        term = 1 + beta * term  # At X = 1, where the series is 1.
+        total += weights[k] * term
+    weights *= 1 / total

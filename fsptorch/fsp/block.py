@@ -1,7 +1,6 @@
 """Integrate a block of members on one state set, which follows their probability."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 import torch
@@ -11,23 +10,19 @@ from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.jumps import Jumps
 from fsptorch.engine.march import Attempt, March, Stalled
-from fsptorch.engine.operator import Floats, Ints, Mask, Operator
+from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.fsp import limits
-from fsptorch.fsp.growth import completed, predict
-from fsptorch.fsp.lattice import Counts, distinct, locate
+from fsptorch.fsp.frontier import Frontier
+from fsptorch.fsp.lattice import Counts, locate
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.rates import Fault, build_operator, move_rates, timed_rates
 from fsptorch.fsp.snapshots import Snapshots, loss_of
 from fsptorch.fsp.states import StateSet
 
-_FIRST_GROWTH = 12_000  # States that may be added on a guess alone.
 _FORECAST_WORK = 1e8  # States × products after which a look ahead costs little.
-# As shares of the probability that a step may lose:
-_FIRST_MARGIN = 1e-3  # The least likely state in the first guess.
-_GUESS_MARGIN = 0.1  # The least likely state to add later.
-_KEEP_MARGIN = 1e-5  # The least likely state to keep.
-_NEARLY = 0.4  # A leak that calls for more states before the next step.
-_SPARSE = 0.6  # The set is chosen afresh when less than this share of it is worth keeping.
+_LAX = (
+    0.5  # A step that leaks more than it should is still taken, up to this share of what is left.
+)
 
 
 class Block:
@@ -52,7 +47,7 @@ class Block:
         times: Floats,
         duration: float,
     ) -> None:
-        self.problem, self.matrix, self.duration = problem, matrix, duration
+        self.problem, self.matrix = problem, matrix
         self.sample, self.loss = start.sample, start.loss.clone()
         self.drive = conditions if isinstance(conditions, Drive) else None
         self._fixed, varying = conditions, None
@@ -74,8 +69,9 @@ class Block:
             relative=problem.relative,
         )
         self.states, self._inner, self.peak = start.states, len(start.states), 0
-        self._forecast_due, self._boldness = _FORECAST_WORK, 1.0
-        self._first_guess()
+        self._forecast_due = _FORECAST_WORK
+        self._frontier = Frontier(problem, self.march, matrix, self._conditions, duration)
+        self._move_to(self._frontier.first(self.states, self.drive), self.sample)
 
     def run(self) -> Iterator[tuple[Snapshots, Ints]]:
         """Yield snapshots, marked with their stop, and the member of each."""
@@ -89,11 +85,11 @@ class Block:
             loss = self.loss[attempt.members[attempt.owner]] + loss_of(halo, self.problem.faintest)
             leak = halo[attempt.last, :, 0].abs().cpu().numpy()
             leak[~attempt.accurate] = 0
-            leak /= self._allowance(attempt.length)[:, None]
-            used = leak.sum(1)
-            good = attempt.accurate & (used <= 1)
+            allowed = self._frontier.allowance(attempt.length)
+            unspent = self.problem.leak - self.loss[:, 0, 0].cpu().numpy()[attempt.members]
+            good = attempt.accurate & (leak.sum(1) <= np.maximum(allowed, _LAX * unspent))
 
-            before = self._occupancy(attempt.members)
+            before = self._frontier.occupancy(attempt.members) if good.all() else None
             outputs = march.accept(attempt, good)
             march.z[attempt.members[good], inner:] = 0
             self.loss[attempt.members[good]] = loss[attempt.last[good]]
@@ -103,7 +99,9 @@ class Block:
                 found = Snapshots(self.inner_states, z, loss, sample, attempt.stop)
                 yield found[outputs], member[outputs]
             if len(march.live):
-                self._adapt(attempt, leak, good, before)
+                used = leak / allowed[:, None]
+                if change := self._frontier.after(self.space, self.operator, attempt, used, before):
+                    self._move_to(change[0], self.sample[attempt.members[change[1]]])
 
     def _attempt(self) -> Attempt:
         if self.drive:
@@ -138,10 +136,6 @@ class Block:
         with torch.no_grad():
             return drive.at(self.matrix, drive.spans[:, 0] + later)
 
-    def _allowance(self, length: Floats) -> Floats:
-        """The probability that a step of that length may lose."""
-        return self.problem.leak * np.maximum(length / max(self.duration, 1e-300), 0.02)
-
     def _check_limits(self) -> None:
         march, problem = self.march, self.problem
         limits.check_work(problem, march, self.operator, self.matrix, self.sample)
@@ -173,82 +167,9 @@ class Block:
             seen = np.isin(members, attempt.members[attempt.accurate])
             fault.check(self.states, matrix[seen], held[members[seen], : self.space.inner])
 
-    def _adapt(self, attempt: Attempt, leak: Floats, good: Mask, before: Floats) -> None:
-        """Grow the set where it leaks, and drop the part that the probability will not visit."""
-        pressure = leak.sum(1) * np.isin(attempt.members, self.march.live)
-        inner = self.space.inner
-        wanted = np.ones(inner, bool)
-        if good.all():
-            now = self._occupancy(self.march.live)[:inner]
-            # The logarithm of a probability is mostly concave in time, so this errs upward.
-            trend = (now / np.maximum(before[:inner], 1e-30 * now + 1e-300)).clip(min=1)
-            wanted = now * trend > _KEEP_MARGIN * self._allowance(attempt.length.max())
-        if wanted.sum() > _SPARSE * inner - 200:
-            wanted[:] = True
-        if pressure.max() > _NEARLY:
-            self._widen(attempt, leak, pressure, self.inner_states[wanted])
-        elif not wanted.all():
-            self._move_to(self.inner_states[wanted])
-
-    def _occupancy(self, members: Ints) -> Floats:
-        """Each state's highest probability among those members."""
-        return self.march.z[..., 0][members].abs().amax(0).cpu().numpy()
-
-    def _first_guess(self) -> None:
-        """Take the states that hold probability, and those where it will spread."""
-        march = self.march
-        horizon, most = march.end.max(), max(_FIRST_GROWTH, len(self.states) // 2)
-        p = self._occupancy(march.live) / self._allowance(horizon)
-        guides = np.unique(self.matrix[march.live[[0, -1]]])
-        guesses = [
-            self._predict(p / _FIRST_MARGIN, 0, guide, horizon, most, ahead)
-            for guide in guides
-            for ahead in self._extremes(guide, horizon)
-        ]
-        inner = distinct(np.concatenate([self.states[p > _KEEP_MARGIN], *guesses]))[0]
-        self._move_to(completed(inner, self.problem.moves.steps) if self.drive else inner)
-
-    def _extremes(self, guide: int, horizon: float) -> list[float]:
-        """The times ahead at which the rates that vary are least and greatest."""
-        if not self.drive or self.drive.spans[guide, 1] <= self.drive.spans[guide, 0]:
-            return [horizon / 2]
-        ahead, model = self.march.end[guide] * (np.arange(32) + 0.5) / 32, self.problem.model
-        with torch.no_grad():
-            conditions = self.drive.at(np.full(32, guide), self.drive.spans[guide, 0] + ahead)
-        counts = np.ones((32, len(model.species)))
-        total = move_rates(self.problem.moves, conditions, np.arange(32), counts).sum(1)
-        return list({ahead[total.argmin()], ahead[total.argmax()]})
-
-    def _widen(self, attempt: Attempt, leak: Floats, pressure: Floats, kept: Counts) -> None:
-        """Add states beyond the leaking part of the halo, as the worst member's rates suggest."""
-        inner, worst = self.space.inner, pressure.argmax()
-        samples = self.sample[attempt.members]
-        weight = np.concatenate([np.zeros(inner), leak[pressure > _NEARLY].max(0)])
-        weight *= max(leak.shape[1], 10) / _GUESS_MARGIN
-        guide, horizon = self.matrix[attempt.members[worst]], attempt.length[worst]
-        most = max(inner if pressure[worst] > 1 else inner // 4, _FIRST_GROWTH // 8)
-        added = self._predict(
-            weight.clip(max=1e30) ** self._boldness, inner, guide, horizon, most, horizon / 2
-        )
-        if pressure[worst] > 1 and len(added) < 0.15 * inner:  # The guesses are too timid.
-            self._boldness = min(1.5 * self._boldness, 8)
-        self._move_to(np.concatenate([kept, added]), samples[pressure > _NEARLY])
-
-    def _predict(
-        self, weight: Floats, closed: int, guide: int, horizon: float, most: int, ahead: float
-    ) -> Counts:
-        moves = self.problem.moves
-        rates = partial(move_rates, moves, self._conditions(ahead), guide)
-        centre = self.states[int(self.march.z[self.march.live, :, 0].sum(0).argmax())]
-        return predict(
-            self.states, weight, closed, centre, moves.steps, rates, max(horizon, 1e-150), most
-        )
-
-    def _move_to(self, inner: Counts, leaking: Ints | None = None) -> None:
+    def _move_to(self, inner: Counts, leaking: Ints) -> None:
         """Continue on another set, which those samples need. What it does not hold is lost."""
-        limits.check_block(
-            self.problem, inner, self.sample, self.sample if leaking is None else leaking
-        )
+        limits.check_block(self.problem, inner, self.sample, leaking)
         if self.problem.on_states:
             self.problem.on_states(inner)
         self.space = StateSet(self.problem.moves, inner, self.loss.device)

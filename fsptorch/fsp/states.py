@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fsptorch.engine.operator import Ints, Mask, Operator
-from fsptorch.fsp.lattice import NEGATIVE, Counts, distinct, explore, ordered
+from fsptorch.fsp.lattice import NEGATIVE, Counts, Lattice, distinct, ordered
 from fsptorch.fsp.moves import Moves
 
 
@@ -41,7 +41,9 @@ class StateSet:
     def __init__(self, moves: Moves, inner: Counts, device: torch.device) -> None:
         self.moves, self.inner = moves, len(inner)
         inner, rows = ordered(inner), np.arange(len(inner))
-        self.states, _, target = explore(inner, rows, moves.changes, 1, 0)
+        lattice = Lattice(inner, moves.changes, len(inner) // 2 + 2 * len(moves.changes))
+        lattice.explore(rows)
+        self.states, target = lattice.states, lattice.target
         known = {key: distinct(inner[:, key]) for key in {move.species for move in moves}}
         shape = len(self.states), 1 + len(moves.changes)
         source = np.arange(shape[0], dtype=np.int32).repeat(shape[1]).reshape(shape)

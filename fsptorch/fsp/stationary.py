@@ -15,7 +15,7 @@ from fsptorch.errors import LimitError, ModelError, located
 from fsptorch.fsp import limits
 from fsptorch.fsp.attractors import ENDLESS, attractors
 from fsptorch.fsp.block import Block
-from fsptorch.fsp.growth import predict
+from fsptorch.fsp.growth import Guess
 from fsptorch.fsp.lattice import Counts, distinct, locate
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.rates import build_operator, move_rates
@@ -62,9 +62,7 @@ class _Search:
     def run(self) -> Snapshots:
         start, previous = self.start, None
         given = self.given
-        guess = self._predict(
-            start.states, given / self.edge, 0, 0, start.states[given.argmax()], 6000
-        )
+        guess = self._predict(start.states, given / self.edge, 0, 0, 6000)
         inner = distinct(np.concatenate([start.states, guess]))[0]
         while True:
             limits.check_block(self.problem, inner, start.sample, start.sample)
@@ -85,12 +83,10 @@ class _Search:
                     return self._finish(space)
                 # The weights of the modes rest on the valley between them, so go down to it.
                 previous, self.edge = now, min(self.edge, pressure.max()) * 1e-8
-            weight = np.append(np.zeros(space.inner), pressure.max(0) / self.edge * 10)
+            weight = pressure.max(0) / self.edge * 10
             guide = int(pressure.max(1).argmax())
             centre = inner[int(p[guide].argmax())]
-            added = self._predict(
-                space.states, weight, space.inner, guide, centre, max(space.inner, 1500)
-            )
+            added = self._predict(space.states, weight, space.inner, guide, max(space.inner, 1500))
             if len(inner) <= limits.LARGE < len(inner) + len(added) and not self.endless:
                 self._look_ahead(centre, guide)
             inner = np.concatenate([inner, added])
@@ -109,10 +105,10 @@ class _Search:
         )
 
     def _predict(
-        self, states: Counts, weight: Floats, closed: int, guide: int, centre: Counts, most: int
+        self, states: Counts, weight: Floats, closed: int, guide: int, most: int
     ) -> Counts:
         rates = partial(move_rates, self.problem.moves, self.conditions, guide)
-        return predict(states, weight, closed, centre, self.problem.moves.steps, rates, 1e100, most)
+        return Guess(states, closed, self.problem.moves.steps, rates, 1e100, most).likely(weight)
 
     def _occupation(
         self, space: StateSet, conditions: Conditions

@@ -26,7 +26,7 @@ from fsptorch.protocol.view import View
 # Accuracy is promised along directions that hold this share of the largest eigenvalue.
 WEAKEST = 1e-8
 _UNSEEN = 30  # A faint outcome is divided by the noise, and its true p may be far lower.
-_SHARES = 0.1, 3e-4, 1.0
+_SHARES = 0.2, 3e-4, 1.0
 _DETECTED = 200_000  # Numbers that go through the detectors at once, which may multiply them.
 
 

@@ -150,6 +150,34 @@ def test_an_interrupted_run_spares_an_earlier_result(run, tmp_path, monkeypatch)
     assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
 
 
+def test_a_full_disk_spares_an_earlier_result(run, tmp_path):
+    resource = pytest.importorskip("resource")
+    run(STUDY)
+    before = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    room = len(before[tmp_path / "out" / "report.html"]) // 2
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        status, printed = run(STUDY, "--seed", "4")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "cannot write in out" in status
+    assert "Best" in printed
+    assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
+
+
+def test_a_kill_while_writing_spares_an_earlier_result(tmp_path):
+    output.save(tmp_path, {"result.json": "old", "report.html": "old"})
+    code = """if True:
+        import os, pathlib, signal
+        from fsptorch.app import output
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        output.save(pathlib.Path(), {"result.json": "new", "report.html": "new"})
+    """
+    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == -9
+    assert [(tmp_path / name).read_text() for name in ("result.json", "report.html")] == ["old"] * 2
+
+
 def test_an_output_folder_that_cannot_be_made(run, tmp_path):
     (tmp_path / "out").write_text("a file")
     assert "cannot write in out" in run(STUDY)[0]

@@ -30,11 +30,11 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, lanes.llvm)
 
 
-def _row(context: Any, builder: Any, signature: Any, args: Any, lanes: Lanes) -> Any:
-    """The address of row args[1] of the C-contiguous array args[0]."""
+def _row(context: Any, builder: Any, signature: Any, args: Any, lanes: Lanes, step: int = 0) -> Any:
+    """The address of row args[1] of the C-contiguous array args[0]. Rows are `step` apart."""
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     index = context.cast(builder, args[1], signature.args[1], types.intp)
-    start = builder.gep(data, [builder.mul(index, index.type(lanes.width))])
+    start = builder.gep(data, [builder.mul(index, index.type(step or lanes.width))])
     return builder.bitcast(start, lanes.llvm.as_pointer())
 
 
@@ -70,6 +70,34 @@ def load(typing: Any, array: Any, row: Any, like: Any) -> Any:
         return builder.load(_row(context, builder, signature, args, lanes), align=8, typ=lanes.llvm)
 
     return lanes(array, row, like), emit
+
+
+@intrinsic
+def load_at(typing: Any, array: Any, place: Any, like: Any) -> Any:
+    """The row that begins at that place in the flattened array."""
+    lanes = Lanes(len(like))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _row(context, builder, signature, args, lanes, 1)
+        return builder.load(address, align=8, typ=lanes.llvm)
+
+    return lanes(array, place, like), emit
+
+
+@intrinsic
+def splat_first(typing: Any, x: Any) -> Any:
+    """The first lane, in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.shuffle_vector(args[0], args[0], ir.VectorType(_INT, x.width)(None))
+
+    return x(x), emit
+
+
+@intrinsic
+def held(typing: Any, x: Any) -> Any:
+    """The same, kept in a register. LLVM would read it again for each use, and loads are scarce."""
+    return x(x), _llvm("arithmetic.fence", x)
 
 
 @intrinsic

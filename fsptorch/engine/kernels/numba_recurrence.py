@@ -1,92 +1,130 @@
-"""The recurrence on the CPU: a row's columns are one vector, and members go to threads."""
+"""The recurrence on the CPU: a row's columns are one vector, and members go to threads.
+
+The loop is bound by its loads, so an entry's two indices are read as one word.
+"""
 
 from typing import Any
 
 import numba
 import numpy as np
+import torch
 
 from fsptorch.engine.kernels.lanes import (
     add_abs,
     add_rest,
     fma,
+    held,
     load,
-    load_first,
+    load_at,
+    multiply,
     splat,
+    splat_first,
     store,
     total,
 )
 from fsptorch.engine.kernels.recurrence import ROUND, UNROLLED, Recurrence
-from fsptorch.engine.operator import Floats, Ints
-from fsptorch.engine.threads import checkpoint, share
+from fsptorch.engine.operator import Floats, Ints, Operator
+from fsptorch.engine.threads import checkpoint, in_step, share
 
 _WORK_PER_CALL = 30_000_000  # Compiled code cannot be interrupted, so it returns this often.
+_ROWS_PER_THREAD = 20_000  # Enough to repay a wait for the others after every term.
 
 
 def run(job: Recurrence, first: Ints, last: Ints) -> None:
     """Compute terms `first + 1` to `last` of each member."""
-    operator = job.operator
-    tensors = operator.source.view(-1), operator.slot.view(-1), operator.table, job.abc, job.weights
-    arrays = [tensor.numpy() for tensor in (*tensors, job.terms, job.sums, job.sizes)]
+    operator, (rows, width) = job.operator, job.terms.shape[2:]
+    tensors = operator.table, job.abc, job.weights, job.terms, job.sums
+    fixed = _packed(operator, width), *(t.numpy() for t in tensors), job.matrix, job.begin
     # Tuple lengths are compile-time constants, which fix the vector width and unroll each row.
     entries = operator.source.shape[1]
-    shape = (0,) * job.terms.shape[-1], (0,) * entries if entries <= UNROLLED else np.empty(entries)
+    shape = (0,) * width, (0,) * entries if entries <= UNROLLED else np.empty(entries)
+    sizes, busy = job.sizes.numpy(), np.flatnonzero(last > first)
 
     def advance(members: Ints) -> None:
-        stride = ROUND * max(1, _WORK_PER_CALL // (ROUND * operator.size * len(members)))
+        stride = ROUND * max(1, _WORK_PER_CALL // (ROUND * rows * len(members)))
         for done in range(0, (last - first)[members].max(), stride):
             checkpoint()
-            ends = np.minimum(last, first + done + stride)
-            _advance(*arrays, job.matrix, job.begin, members, first + done, ends, shape)
+            _advance(*fixed, sizes, members, first, last, (done, done + stride, 0, rows), shape)
 
-    share(advance, (last - first) * float(operator.size))
+    parts = min(torch.get_num_threads(), rows // _ROWS_PER_THREAD)
+    if parts <= len(busy):
+        return share(advance, (last - first) * float(rows))
+    own = np.zeros((parts, *sizes.shape))
+
+    def term(part: int, done: int) -> None:
+        ranges = done, done + 1, rows * part // parts, rows * (part + 1) // parts
+        _advance(*fixed, own[part], busy, first, last, ranges, shape)
+
+    in_step(term, parts, int((last - first).max()))
+    sizes += own.sum(0)
+    return None
+
+
+def _packed(operator: Operator, width: int) -> Any:
+    """For each entry, where its source's row begins and where its slot's does."""
+    if (key := f"packed {width}") not in operator.cache:
+        operator.cache[key] = _pack(operator.source.numpy(), operator.slot.numpy(), width)
+    return operator.cache[key]
+
+
+@numba.njit(nogil=True, cache=True)
+def _pack(source: Any, slot: Any, width: int) -> Any:
+    return ((source.ravel() * np.int64(width) << 32) | slot.ravel() * np.int64(width)).view(
+        np.uint64
+    )
+
+
+@numba.njit(inline="always")
+def _entry(packed: Any, at: int, table: Floats, u: Floats, like: Any) -> Any:
+    word = packed[np.uint64(at)]
+    value = load_at(table, word & np.uint64(0xFFFFFFFF), like)
+    return value, held(load_at(u, word >> np.uint64(32), like))
 
 
 @numba.njit(inline="always")
 def _term(
-    source: Any, slot: Any, table: Floats, abc: Any, u: Floats, other: Floats, i: int, shape: Any
+    packed: Any, table: Floats, abc: Any, u: Floats, other: Floats, i: int, shape: Any
 ) -> Any:
     """Row i of the next term, which replaces the previous one. Returns the three, newest first."""
     like, entries = shape
-    current, previous, zero = load(u, i, like), load(other, i, like), splat(0.0, like)
-    s = slot[np.uint64(i * len(entries))]
-    product = fma(splat(load_first(table, s, like), like), current, zero)
-    coupling = fma(load(table, s, like), splat(load_first(u, i, like), like), zero)
+    current, previous = held(load(u, i, like)), load(other, i, like)
+    value, _ = _entry(packed, i * len(entries), table, u, like)
+    product, coupling = multiply(splat_first(value), current), multiply(value, splat_first(current))
     for k in range(1, len(entries)):
-        at = np.uint64(i * len(entries) + k)
-        j, s = source[at], slot[at]
-        product = fma(splat(load_first(table, s, like), like), load(u, j, like), product)
-        coupling = fma(load(table, s, like), splat(load_first(u, j, like), like), coupling)
-    new = fma(
-        abc[0], add_rest(product, coupling), fma(abc[1], current, fma(abc[2], previous, zero))
-    )
+        value, neighbour = _entry(packed, i * len(entries) + k, table, u, like)
+        product = fma(splat_first(value), neighbour, product)
+        coupling = fma(value, splat_first(neighbour), coupling)
+    new = fma(abc[0], add_rest(product, coupling), fma(abc[1], current, multiply(abc[2], previous)))
     store(other, i, new)
     return new, current, previous
 
 
 @numba.njit(nogil=True, cache=True)
 def _advance(
-    source: Any,
-    slot: Any,
+    packed: Any,
     tables: Floats,
     abc: Floats,
     weights: Floats,
     terms: Floats,
     sums: Floats,
-    sizes: Floats,
     matrix: Ints,
     begin: Ints,
+    sizes: Floats,
     members: Ints,
     first: Ints,
     last: Ints,
+    ranges: tuple[int, int, int, int],
     shape: Any,
 ) -> None:
+    """The ranges are those of the terms, counted from `first`, and of the rows."""
+    done, until, top, bottom = ranges
     rows, like = terms.shape[2], shape[0]
     due = np.empty(len(weights), np.int64)
     due_weights = np.empty((len(weights), 3))
     for m in members:
         table = tables[matrix[m]]
         factors = splat(abc[m, 0], like), splat(abc[m, 1], like), splat(abc[m, 2], like)
-        for k in range(first[m] + 1, last[m] + 1):
+        for k in range(first[m] + done + 1, min(first[m] + until, last[m]) + 1):
             u, other = terms[m, 1 - k % 2], terms[m, k % 2]
             count = 0
             for q in range(begin[m], begin[m + 1] if k % 3 == 0 else 0):
@@ -96,10 +134,10 @@ def _advance(
                         due_weights[count, back] = weights[q, k - back]
                     count += 1
             size = splat(0.0, like)
-            for i in range(0 if count else rows):
-                size = add_abs(size, _term(source, slot, table, factors, u, other, i, shape)[0])
-            for i in range(rows if count else 0):
-                new, current, previous = _term(source, slot, table, factors, u, other, i, shape)
+            for i in range(top, top if count else bottom):
+                size = add_abs(size, _term(packed, table, factors, u, other, i, shape)[0])
+            for i in range(top, bottom if count else top):
+                new, current, previous = _term(packed, table, factors, u, other, i, shape)
                 size = add_abs(size, new)
                 for d in range(count):
                     value = fma(splat(due_weights[d, 0], like), new, load(sums, due[d] + i, like))
