@@ -103,10 +103,11 @@ def test_ctrl_c_stops_every_thread_in_the_middle_of_a_step(samples, threads, mon
     monkeypatch.setattr(numba_recurrence, "_ROWS_PER_THREAD", 50)
     monkeypatch.setattr(numba_recurrence, "_WORK_PER_CALL", 1)
     method, theta = ft.FSP(integrator=ft.Uniformization()), {"k_r": [5.0] * samples}
-    before = threading.active_count()
+    before = set(threading.enumerate())
     with pytest.raises(KeyboardInterrupt):
         ft.solve(telegraph(), ft.Experiment([1e4]), theta, method=method)
-    assert threading.active_count() == before
+    for thread in set(threading.enumerate()) - before:  # One that was just starting.
+        thread.join()
     assert len(calls) < 20_000  # The first sample alone would take ten times as many.
 
 
@@ -120,7 +121,8 @@ def test_an_installation_that_cannot_be_written_to(tmp_path):
         import numpy as np
         from fsptorch import *
         from fsptorch.engine import weights
-        print(weights.__file__, weights.series_weights(np.ones(1), np.zeros(1), 30)[0, 0])
+        poisson = weights.series_weights(np.ones(1), np.zeros(1), np.array([30]))
+        print(weights.__file__, poisson[0, 0])
     """
     home = {"HOME": str(tmp_path / "home"), "PATH": os.environ["PATH"]}
     done = subprocess.run(

@@ -130,8 +130,8 @@ def test_the_likelihood_of_cells_far_into_the_tail(seed):
     assert found.item() == pytest.approx(exact, 1e-6, 1e-6)
 
 
-_WORDS = """X Y k g t u 0 1 2.5 1e3 1e999 -1 + - * / ^ ** ( ) ( ) , < >= == -> ; min max exp log sqrt
-piecewise geometric floor lambda if not and True None . [ ] ' " # \\ : = % @ 1j"""
+_WORDS = """X Y k g t u 0 1 2.5 1e3 1e999 -1 + - * / ^ ** ( ) ( ) , < >= == -> ; min max exp log
+sqrt piecewise geometric floor lambda if not and True None . [ ] ' " # \\ : = % @ 1j"""
 PIECES = [
     *_WORDS.split(),
     *["\n", "\0", " ", "é", "µ", "²", "−", "\ud800", "9^9^9", "1_0", "0x1", "007", "__x__", "2X"],

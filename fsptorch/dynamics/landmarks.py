@@ -22,6 +22,7 @@ PRECISION = 1e-13  # Of a landmark's time, relative to the latest time.
 SMOOTH, KINK, JUMP = range(3)
 _SCAN = 512
 _MOST_POINTS = 400_000  # For one member.
+_RESTLESS = "a rate turns thousands of times. Give a pulse train as ft.Pulses."
 _SUMS = {"add", "sub", "rsub", "subtract"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "not_equal"}
 _COMPARISONS |= {"less", "less_equal", "greater", "greater_equal"}
@@ -89,6 +90,13 @@ class Watch(TorchFunctionMode):
         values = torch.cat([like.new_zeros(self.times, 0), *(part for part, _, _ in self.parts)], 1)
         return values, kinds.astype(np.int64), periodic.astype(bool)
 
+    def crossings(self, like: Tensor) -> tuple[Mask, Ints]:
+        """Whether each column crosses a zero from one time to the next; and the columns' kinds."""
+        parts, kinds, periodic = self.columns(like)
+        numbers = np.nan_to_num(parts.numpy(force=True))
+        labels = np.where(periodic, np.floor(numbers), np.sign(numbers))
+        return labels[1:] != labels[:-1], kinds
+
 
 @dataclass(frozen=True)
 class Landmarks:
@@ -131,43 +139,32 @@ def scan(
         )
         for (a, b), own in zip(spans, kinks, strict=True)
     ]
-    surrounded = False
+    around = np.concatenate([-near, near]) * np.ptp(spans, axis=1)[:, None]
     while True:
         grids = [np.unique(grid) for grid in grids]
         if max(map(len, grids)) > _MOST_POINTS:
-            raise LimitError("a rate turns thousands of times. Give a pulse train as ft.Pulses.")
-        sizes = [len(grid) for grid in grids]
-        watch = Watch(sum(sizes))
-        values = rates(np.arange(len(grids)).repeat(sizes), np.concatenate(grids), watch)
+            raise LimitError(_RESTLESS)
+        sizes, times = [len(grid) for grid in grids], np.concatenate(grids)
+        owner, watch = np.arange(len(grids)).repeat(sizes), Watch(sum(sizes))
+        values = rates(owner, times, watch)
         if watch.opaque and not all(map(len, kinks)):
             raise InputError(
                 f"a function uses `{watch.opaque}`, which could hide a short pulse. Use ft.Ramp or "
                 "ft.Steps, or name the times at which it turns in ft.Curve(function, kinks=[...])."
             )
-        parts, kinds, periodic = watch.columns(values)
-        numbers = np.nan_to_num(parts.numpy(force=True))
-        labels = np.split(
-            np.where(periodic, np.floor(numbers), np.sign(numbers)), np.cumsum(sizes)[:-1]
-        )
-        changes = [label[1:] != label[:-1] for label in labels]
-        gaps = [np.flatnonzero(change.any(1)) for change in changes]
-        wide = [gap[np.diff(grid)[gap] > nudge / 4] for grid, gap in zip(grids, gaps, strict=True)]
-        if any(map(len, wide)):
-            grids = [
-                np.append(g, np.linspace(g[w], g[w + 1], 33))
-                for g, w in zip(grids, wide, strict=True)
-            ]
-        elif not surrounded:  # Look closely on both sides of each zero.
-            surrounded, around = (
-                True,
-                np.concatenate([-near, near]) * np.ptp(spans, axis=1)[:, None],
-            )
-            grids = [
-                np.append(g, (g[i, None] + d).clip(g[0], g[-1]))
-                for g, i, d in zip(grids, gaps, around, strict=True)
-            ]
-        else:
+        crossed, kinds = watch.crossings(values)
+        gaps = np.flatnonzero(crossed.any(1) & (np.diff(owner) == 0))
+        gaps = gaps[np.diff(times)[gaps] > nudge / 4]
+        if not len(gaps):
             break
+        owner, ends = _narrowed(rates, owner[gaps], times[gaps[:, None] + [0, 1]], nudge / 4)
+        # Look closely on both sides of each zero.
+        points = np.concatenate([ends, ends[:, :1] + around[owner]], 1)
+        grids = [np.append(g, points[owner == m].clip(g[0], g[-1])) for m, g in enumerate(grids)]
+    changes = [
+        own[: size - 1]
+        for own, size in zip(np.split(crossed, np.cumsum(sizes)[:-1]), sizes, strict=True)
+    ]
     features = np.split(
         torch.cat([values, *watch.terms], 1).numpy(force=True), np.cumsum(sizes)[:-1]
     )
@@ -175,6 +172,23 @@ def scan(
         _landmarks(grid, change * (1 + kinds), feature, values.shape[1], own, nudge)
         for grid, change, feature, own in zip(grids, changes, features, kinks, strict=True)
     ]
+
+
+def _narrowed(
+    rates: Callable[[Ints, Floats, Watch], Tensor], owner: Ints, ends: Floats, width: float
+) -> tuple[Ints, Floats]:
+    """The gaps, (gap, 2), cut down to that width around each zero in them; and their members."""
+    while len(ends) and np.ptp(ends, axis=1).max() > width:
+        if np.bincount(owner).max() * 60 > _MOST_POINTS:
+            raise LimitError(_RESTLESS)
+        # A call costs as much as some thousand points.
+        count = int(np.clip(2 * _SCAN // len(ends), 9, 257)) | 1
+        points = np.linspace(ends[:, 0], ends[:, 1], count, axis=1)
+        watch = Watch(points.size)
+        crossed, _ = watch.crossings(rates(owner.repeat(points.shape[1]), points.ravel(), watch))
+        gap, at = np.append(crossed.any(1), False).reshape(points.shape)[:, :-1].nonzero()
+        owner, ends = owner[gap], np.stack([points[gap, at], points[gap, at + 1]], 1)
+    return owner, ends
 
 
 def _landmarks(

@@ -12,8 +12,8 @@ Device = torch.device | str | None
 
 _CPU_MEMORY = 4 * 2**30
 _CPU_BLOCK = 250_000  # Enough to amortise Python, and small enough to stay near the cache.
-_GPU_BLOCK = 8_000_000  # Enough to fill a large card. More would only widen the shared state set.
-_GPU_WORKERS = 1
+_GPU_BLOCK = 16_000_000  # Enough to fill a large card. More would only widen the shared state set.
+_GPU_WORKERS = 4  # While one waits for the card, the others do the host's part of their steps.
 _COPIES = 100  # Of a block's z that a step holds at its peak, with all its outputs.
 
 

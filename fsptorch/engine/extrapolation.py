@@ -16,7 +16,8 @@ from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.engine.pieces import Pieces
 from fsptorch.engine.threads import checkpoint, share
 
-_WIDEST = 16  # The band at which a step costs as much as an explicit one.
+# Each is compiled apart. At the last, a step costs as much as an explicit one.
+_BANDS = 2, 3, 4, 5, 7, 11, 20
 _FINE = 1e-13  # With constant rates, the series serve better down to this tolerance.
 _MOST_STEPS = 100_000
 _WORK_PER_CALL = 1e8  # In nanoseconds. Compiled code cannot be interrupted.
@@ -34,7 +35,7 @@ class Extrapolation(UsesKernel, Stepper):
             and (varies or outlook.tolerance < _FINE)
             and self.kernel in ("auto", "numba")
             and operator.table.device.type == "cpu"
-            and operator.envelope.width <= _WIDEST
+            and operator.envelope.widest <= _BANDS[-1]
         ):
             return Offer(outlook.ahead[:, 0], np.full(len(rival), np.inf))
         span = outlook.unfenced().span(outlook.known_reach)
@@ -61,9 +62,8 @@ class Extrapolation(UsesKernel, Stepper):
         if pieces is None:
             return Outcome(result, np.zeros(count, bool), span / 8, np.zeros(count, np.int64))
         banded, order = operator.banded, operator.envelope.order
-        pattern = banded.source.numpy(), banded.slot.numpy(), banded.envelope.first
         arguments = (
-            (*pattern, banded.envelope.last),
+            (banded.source.numpy(), banded.slot.numpy()),
             (operator.table.numpy(), request.matrix),
             (pieces.slots, pieces.begin, pieces.edges, pieces.series),
             (request.begin, request.offsets, order, result.numpy()),
@@ -72,12 +72,12 @@ class Extrapolation(UsesKernel, Stepper):
         )
         # Each member's clock, next length, next output, and steps so far.
         state = np.stack([0 * span, span + (span == 0), request.begin[:-1], 0 * span], 1)
-        cost = _nanoseconds(operator) * operator.size
+        cost, reach = _nanoseconds(operator) * operator.size, (0,) * _band(operator)
 
         def work(members: Ints) -> None:
             while len(members):
                 checkpoint()
-                advance(*arguments, state, members, 1 + int(_WORK_PER_CALL / cost))
+                advance(*arguments, state, members, 1 + int(_WORK_PER_CALL / cost), reach)
                 going = (state[:, 2] <= request.last) & (state[:, 3] < _MOST_STEPS)
                 members = members[(going & (state[:, 1] > 0))[members]]
 
@@ -87,10 +87,14 @@ class Extrapolation(UsesKernel, Stepper):
         return Outcome(result, accurate, np.where(accurate, np.inf, span / 8), products)
 
 
+def _band(operator: Operator) -> int:
+    return next(band for band in _BANDS if band >= operator.envelope.widest)
+
+
 def _nanoseconds(operator: Operator) -> float:
     """For each row in one step."""
-    band, blocks = operator.envelope.width, (operator.table.shape[2] + 2) // 4
-    return 8 * (8 + 2 * band + band**2 / 3 + blocks * (5 + 2 * band))
+    band, blocks = _band(operator), (operator.table.shape[2] + 2) // 4
+    return 8 * (5 + band + band**2 / 4 + blocks * (5 + 2 * band))
 
 
 def _products(operator: Operator) -> float:

@@ -138,11 +138,10 @@ def _recurrence(
     """Set up the series with its term 0 summed, and give each member's longest weights."""
     z, owner = request.z, request.owner
     rho = radius[owner] * request.offsets
-    longest = rho[request.last]
     digits = np.log(_DIVERGENCE) - np.log(request.tolerance)
-    most = longest * (1 - beta) / (1 + beta) + np.sqrt(2 * digits * longest) + digits / 2
-    count = ROUND * (int(most.max()) // ROUND + 2)
-    weights = series_weights(rho, beta[owner], count)
+    most = rho * ((1 - beta) / (1 + beta))[owner] + np.sqrt(2 * digits * rho) + digits / 2
+    most[request.last] = count = ROUND * (int(most.max()) // ROUND + 2)
+    weights = series_weights(rho, beta[owner], most.astype(np.int64))
     # Kernels skip zero weights. These are below the rounding of the member's longest sum, however
     # large the terms grow; no fixed threshold would be safe.
     share = min(ROUNDING, request.tolerance)

@@ -17,11 +17,11 @@ from fsptorch.engine.operator import Floats, Ints
 
 
 @numba.njit(nogil=True, cache=True)
-def series_weights(rho: Floats, beta: Floats, terms: int) -> Floats:
-    """The weights of terms 0 to `terms` for each ρ and its β, as (ρ, term)."""
-    weights = np.zeros((len(rho), terms + 1))
+def series_weights(rho: Floats, beta: Floats, terms: Ints) -> Floats:
+    """For each ρ and its β, the weights of terms 0 to its number of terms, as (ρ, term)."""
+    weights = np.zeros((len(rho), terms.max() + 1))
     for q in range(len(rho)):
-        _weigh(rho[q], beta[q], weights[q])
+        _weigh(rho[q], beta[q], weights[q, : terms[q] + 1])
     return weights
 
 

@@ -215,9 +215,25 @@ def _chance(
         side = _DOWN if steps[r, k] < 0 else _UP
         haste = max((known[j, k, _PLACE] - known[seed, k, _PLACE]) * (1 - 2 * side), 0.0) / horizon
         odds = known[i, k, side] / (math.sqrt(known[j, k, 1 - side] ** 2 + haste**2) + 1e-300)
+        odds = min(odds, _multiplying(known, seed, i, j, k, side, horizon))
         odds = odds if abs(steps[r, k]) == 1 else odds ** abs(steps[r, k])
         held, loose = held * min(odds, 1.0), loose * min(free * odds, 1.0)
     return max(held, loose)
+
+
+@numba.njit(inline="always")
+def _multiplying(
+    known: Floats, seed: int, i: int, j: int, k: int, side: int, horizon: float
+) -> float:
+    """A population that grows at the rate s has a geometric tail past its mean at the horizon."""
+    drift = known[i, k, side] - known[i, k, 1 - side]
+    s = known[j, k, side] - known[j, k, 1 - side] - drift
+    if s <= 0 or drift <= 0:
+        return np.inf
+    first = max(known[seed, k, side] - known[seed, k, 1 - side], s)
+    s = max(s, (drift - first) / (1 + abs(known[i, k, _PLACE] - known[seed, k, _PLACE])))
+    late = math.exp(-s * horizon)
+    return 1 - drift / known[i, k, side] * late if drift * late > first else np.inf
 
 
 @numba.njit(inline="always")

@@ -73,14 +73,17 @@ class _Search:
                 raise self._unbounded()
             if time is None:
                 return self._wait()
-            time, inner = time[..., 0], space.states[: space.inner]
+            solved, time, inner = (operator, time), time[..., 0], space.states[: space.inner]
             p = time / time.sum(1, keepdim=True)
             pressure = self._pressure(space, operator, p, time)
             if pressure.max(initial=0) <= self.edge:
                 now = Snapshots(inner, p[..., None], start.loss, start.sample, start.mark)
                 deepest = self.edge < _DEEPEST or not pressure.any()
                 if not self.several or closed or self._settled(previous, now, deepest):
-                    return self._finish(space)
+                    again = (
+                        self._occupation(space, self.conditions) if self.problem.free else solved
+                    )
+                    return self._finish(space, *again)
                 # The weights of the modes rest on the valley between them, so go down to it.
                 previous, self.edge = now, min(self.edge, pressure.max()) * 1e-8
             weight = pressure.max(0) / self.edge * 10
@@ -161,8 +164,7 @@ class _Search:
             inside and previous is not None and _apart(previous, now) < self.problem.leak
         )
 
-    def _finish(self, space: StateSet) -> Snapshots:
-        operator, time = self._occupation(space, self.conditions)
+    def _finish(self, space: StateSet, operator: Operator, time: Tensor | None) -> Snapshots:
         if time is None:
             return self._wait()
         z = time / time[..., :1].sum(1, keepdim=True)

@@ -137,8 +137,61 @@ def _feedback_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
     return [k / (1 + v / half), g * u, c * u, d * v]
 
 
-# The solver's settings were chosen without the first. The others helped to choose them.
+def _three_stage() -> ft.Model:
+    reactions = [" -> G; a * (1 - G)", "G -> ; b * G", " -> M; k * G", "M -> ; g * M"]
+    reactions += [" -> P; c * M", "P -> ; d * P"]
+    return ft.Model(reactions, {"a": 0.4, "b": 0.6, "k": 7.0, "g": 0.9, "c": 2.2, "d": 0.15})
+
+
+def _three_stage_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
+    (on, m, p), (a, b, k, g, c, d) = counts, theta
+    return [a * (1 - on), b * on, k * on, g * m, c * m, d * p]
+
+
+def _kinase() -> ft.Model:
+    reactions = [
+        " -> S; k",
+        "S -> P; v * S / (K + S)",
+        "P -> S; q * P",
+        "S -> ; g * S",
+        "P -> ; d * P",
+    ]
+    return ft.Model(reactions, {"k": 28.0, "v": 70.0, "K": 45.0, "q": 0.45, "g": 0.25, "d": 0.3})
+
+
+def _kinase_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
+    (s, p), (k, v, half, q, g, d) = counts, theta
+    return [k, v * s / (half + s), q * p, g * s, d * p]
+
+
+def _feedforward() -> ft.Model:
+    reactions = [" -> A; k", "A -> ; g * A", " -> B; c * A", "B -> ; d * B"]
+    reactions += [" -> Z; v * A / (1 + B / K)", "Z -> ; g * Z"]
+    return ft.Model(reactions, {"k": 3.0, "g": 1.0, "c": 0.5, "d": 0.45, "v": 1.8, "K": 3.0})
+
+
+def _feedforward_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
+    (a, b, z), (k, g, c, d, v, half) = counts, theta
+    return [k, g * a, c * a, d * b, v * a / (1 + b / half), g * z]
+
+
+# The solver's settings were chosen without these.
 UNTUNED = {
+    "three-stage": (
+        System(_three_stage, _three_stage_rates, (2, 42, 330)),
+        ft.Experiment([3, 12, 36], 1, ["M", "P"]),
+    ),
+    "kinase": (
+        System(_kinase, _kinase_rates, (145, 140)),
+        ft.Experiment([1.5, 5, 15], 1, ["S", "P"]),
+    ),
+    "feedforward": (
+        System(_feedforward, _feedforward_rates, (28, 36, 48)),
+        ft.Experiment([1, 4, 12], 1, ["A", "B", "Z"]),
+    ),
+}
+# These helped to choose them.
+TUNED = {
     "feedback": (
         System(_feedback, _feedback_rates, (150, 210)),
         ft.Experiment([1, 4, 16], 1, ["U", "V"]),

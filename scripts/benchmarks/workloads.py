@@ -33,7 +33,12 @@ def speed_up(name: str, ratio: float, target: float, error: float, detail: str) 
 
 
 def one_fim(
-    name: str, system: systems.System, experiment: ft.Experiment, target: float, repeats: int
+    name: str,
+    system: systems.System,
+    experiment: ft.Experiment,
+    target: float,
+    repeats: int,
+    dopri5: bool = False,
 ) -> Row:
     """One Fisher matrix, with the two sides interleaved, at slightly new values each time."""
     model = system.build()
@@ -53,9 +58,11 @@ def one_fim(
         own, fim = timed(partial(ours, theta))
         seconds.append((own, timed(partial(baselines.fims, job, setting))[0]))
     truth = baselines.converged(job, system.roomy) * experiment.cells[0]
-    dopri5, _ = timed(partial(baselines.fims, job, replace(setting, method="dopri5")))
     own, scipy = (median(side) for side in zip(*seconds, strict=True))
-    detail = f"{own * 1e3:.0f} ms; SciPy {scipy:.2f} s ({setting}); dopri5 {dopri5:.1f} s"
+    detail = f"{own * 1e3:.0f} ms; SciPy {scipy:.2f} s ({setting})"
+    if dopri5:
+        taken, _ = timed(partial(baselines.fims, job, replace(setting, method="dopri5")))
+        detail += f"; dopri5 {taken:.1f} s"
     ratio = median(other / own for own, other in seconds)
     return speed_up(name, ratio, target, baselines.error(fim[None].numpy(), truth), detail)
 
@@ -65,13 +72,13 @@ def toggle_fim() -> Iterator[Row]:
     study = systems.toggle_study()
     experiment = study.designs[study.designs.settings.index({"beta": 2, "dt": 3, "uv": 9})]
     model = study.model.replace(initial={"x": 6, "y": 30})
-    yield one_fim("toggle-fim", systems.toggle(model), experiment, 30, 9)
+    yield one_fim("toggle-fim", systems.toggle(model), experiment, 30, 9, dopri5=True)
 
 
-def untuned() -> Iterator[Row]:
+def mid_sized(name: str, models: dict[str, tuple[systems.System, ft.Experiment]]) -> Iterator[Row]:
     """Models of two and three species, building the `Model` included."""
-    for name, (system, experiment) in systems.UNTUNED.items():
-        yield one_fim(f"untuned: {name}", system, experiment, 20, 3)
+    for model, (system, experiment) in models.items():
+        yield one_fim(f"{name}: {model}", system, experiment, 20, 5)
 
 
 def toggle_study(samples: int = 100, solves: int = 3) -> Iterator[Row]:
@@ -282,7 +289,8 @@ def _child(call: str) -> dict[str, float]:
 
 WORKLOADS = {
     "toggle-fim": toggle_fim,
-    "untuned": untuned,
+    "untuned": partial(mid_sized, "untuned", systems.UNTUNED),
+    "tuned": partial(mid_sized, "tuned", systems.TUNED),
     "toggle-study": toggle_study,
     "bursting-sweep": partial(bursting, "bursting-sweep", 1),
     "bursting-stiff": partial(bursting, "bursting-stiff", 1000),

@@ -101,6 +101,6 @@ def test_a_slow_process_takes_fewer_groups(tmp_path):
 )
 def test_trouble_in_one_process_ends_the_run_with_no_result(tmp_path, action, second, message):
     (status, _, error), (other, _, _) = pair(tmp_path, action, second)
-    assert status == 1 and other != 0
+    assert status == 1 and other != 0, error
     assert message in error and "Traceback" not in error
     assert not (tmp_path / "out").exists()

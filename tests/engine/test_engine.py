@@ -103,7 +103,9 @@ def test_the_fused_gram_matrix_follows_its_definition(columns):
 @pytest.mark.parametrize("rho", [1e-6, 3.0, 400.0])
 def test_series_weights_are_right_in_relative_terms(rho):
     k = np.arange(701)
-    chebyshev, damped, uniform = series_weights(np.full(3, rho), np.array([1, 0.64, 0]), 700)
+    chebyshev, damped, uniform = series_weights(
+        np.full(3, rho), np.array([1, 0.64, 0]), np.full(3, 700)
+    )
     x = rho * 1.6 / 1.64
     exact = 2 * (k + 1) / x * ive(k + 1, x) * np.exp(x - rho) / 0.8**k
     np.testing.assert_allclose(damped, exact, rtol=1e-9, atol=1e-200)

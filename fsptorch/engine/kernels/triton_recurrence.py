@@ -17,7 +17,6 @@ from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import checkpoint
 
 _TILE = 512  # Numbers per program.
-_WARPS = 4
 _GRAPH = 2 * ROUND  # Launches in a graph.
 _capturing = threading.Lock()  # Torch allows one capture at a time.
 
@@ -40,9 +39,7 @@ def run(job: Recurrence, first: Ints, last: Ints) -> None:
 
     def launch() -> None:
         for offset in range(1, _GRAPH + 1):
-            term[(len(members) * tiles,)](
-                *arguments, *extents, offset, height=height, num_warps=_WARPS, **shape
-            )
+            term[(len(members) * tiles,)](*arguments, *extents, offset, height=height, **shape)
         done.add_(_GRAPH)
 
     _repeat(launch, triton.cdiv(count, _GRAPH), job.terms.device)
