@@ -146,8 +146,9 @@ def _fit(device, kernel):
 
 
 def _snapshots(device, kernel):
-    cells = ft.simulate(INDUCED, DESIGNS[0], **_on(device, ft.Automatic(kernel)))
-    means = [sample.values.mean() for sample in cells.samples]
+    both = ft.FSP(integrator=ft.Automatic(kernel)), ft.SampleMoments(kernel=kernel)
+    drawn = [ft.simulate(INDUCED, DESIGNS[0], method=m, device=device) for m in both]
+    means = [sample.values.mean() for cells in drawn for sample in cells.samples]
     return torch.tensor(means, dtype=torch.float64, device=device)
 
 

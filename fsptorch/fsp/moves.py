@@ -1,17 +1,21 @@
 """A model's reactions as jumps on the lattice of counts."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from fsptorch.engine.operator import Floats, Ints, Mask
 from fsptorch.errors import LimitError, ModelError
 from fsptorch.fsp.hidden import Hidden
 from fsptorch.fsp.lattice import Counts, distinct
 from fsptorch.model.batch import Batch
+from fsptorch.model.functions import Function
 from fsptorch.model.network import Model
 
 _BURST_TAIL = 1e-15  # Bursts less likely than this count as the largest one.
@@ -92,11 +96,34 @@ class Moves(list[Move]):
         self.changes = np.concatenate([changes[:0], *(move.changes for move in self)])
         self.steps = np.concatenate([changes[:0], *(move.changes[:1] for move in self)])
 
+    def never(self, move: Move, counts: Counts) -> Mask:
+        """Whether its rate is 0 at those counts of its species, whatever else the rate reads."""
+        model, columns = self.model, torch.from_numpy(counts.T.astype(np.float64))
+        unknown = columns.new_full((), torch.nan)
+        scope = dict.fromkeys(
+            [*model.variables, *model.parameters, *model.inputs, *model.odes, "t"], unknown
+        )
+        scope |= {model.species[s]: column for s, column in zip(move.species, columns, strict=True)}
+        propensities = [model.reactions[r].propensity for r in move.reactions]
+        rates = model.evaluate(propensities, scope, apply=_partly_known)
+        return np.broadcast_to((sum(rate.abs() for rate in rates) == 0), len(counts))
+
     def start(self) -> tuple[Counts, Floats]:
         """The different starting states, and their probabilities."""
         states, probability = self.model.initial.states(self.model.species)
         states, row = distinct(states * self.followed)
         return states, np.bincount(row, probability).astype(np.float64)
+
+
+def _partly_known(function: Callable[..., Tensor], *values: Tensor) -> Tensor:
+    """An operation on values that are NaN where unknown. Only a factor of 0 makes those known."""
+    if isinstance(function, Function):  # It may live on another device.
+        return values[0] * torch.nan
+    result = function(*values).where(~sum(values[1:], values[0]).isnan(), torch.nan)
+    factors = values if function is operator.mul else values[:1] * (function is operator.truediv)
+    for factor in factors:
+        result = result.where(factor != 0, 0)
+    return result
 
 
 def _largest_burst(model: Model, number: int, batch: Batch) -> int:

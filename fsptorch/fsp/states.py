@@ -45,6 +45,8 @@ class StateSet:
         lattice.explore(rows)
         self.states, target = lattice.states, lattice.target
         known = {key: distinct(inner[:, key]) for key in {move.species for move in moves}}
+        if len(self.states) - self.inner > 200 + self.inner // 8:
+            self._leave_out_the_unreachable(target, known)
         shape = len(self.states), 1 + len(moves.changes)
         source = np.arange(shape[0], dtype=np.int32).repeat(shape[1]).reshape(shape)
         slot = np.zeros(shape, np.int32)
@@ -61,3 +63,18 @@ class StateSet:
         slot[: self.inner, 0] = used + rows
         source_there, slot_there = (torch.from_numpy(array).to(device) for array in (source, slot))
         self.pattern = Operator(source_there, slot_there, source_there.new_empty(0))
+
+    def _leave_out_the_unreachable(
+        self, target: Counts, known: dict[tuple[int, ...], tuple[Counts, Ints]]
+    ) -> None:
+        """A rate such as k * (1 - G) would leave a halo as large as half the set, and never fed."""
+        own, first = target[: self.inner], 0
+        for move in self.moves:
+            counts, of_state = known[move.species]
+            never = self.moves.never(move, counts)[of_state]
+            own[never, first : first + len(move.changes)] = NEGATIVE
+            first += len(move.changes)
+        kept = np.arange(len(self.states)) < self.inner
+        kept[own[own >= self.inner]] = True
+        self.states = self.states[kept]
+        own[:] = np.append(kept.cumsum() - 1, NEGATIVE)[own]

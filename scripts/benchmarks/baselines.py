@@ -231,10 +231,8 @@ def _narrow(box: tuple[int, ...]) -> bool:
     return np.prod(box) / max(box) < 10
 
 
-def _careful(box: tuple[int, ...], tolerance: float = 1e-9) -> Setting:
-    return (
-        Setting(box, "Radau", 10 * tolerance) if _narrow(box) else Setting(box, "RK45", tolerance)
-    )
+def _careful(box: tuple[int, ...]) -> Setting:
+    return Setting(box, "Radau", 1e-8) if _narrow(box) else Setting(box, "RK45", 1e-9)
 
 
 def converged(job: Job, roomy: tuple[int, ...], answer: Answer = fims) -> np.ndarray:
@@ -253,9 +251,7 @@ def calibrate(
     truth = answer(job, _careful(boxes[-2]), np.inf)
 
     def enough(box: tuple[int, ...]) -> bool:
-        return (
-            excess(answer(job, _careful(box, 1e-9 if _narrow(box) else 1e-7), np.inf), truth) < 0.9
-        )
+        return excess(answer(job, _careful(box), np.inf), truth) < 0.9
 
     box = boxes[bisect_left(boxes, True, hi=len(boxes) - 2, key=enough)]
     methods = ["RK23", "RK45", "expm_multiply"]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import scipy.sparse as sp
+import torch
 from scipy.integrate import solve_ivp
 from scipy.sparse.linalg import expm_multiply
 
@@ -77,3 +78,14 @@ def large() -> Iterator[Row]:
         yield Row(
             f"large: {name}", f"{scipy / own:.3g}×", "5×", scipy / own >= 5 and lost < 1e-6, detail
         )
+
+
+def on_two_threads() -> Iterator[Row]:
+    """One model, whose rows the threads share."""
+    seconds = []
+    for threads in 1, 2, 1, 2, 1:
+        torch.set_num_threads(threads)
+        seconds.append(timed(partial(ft.solve, REPRESSILATOR, ft.Experiment([10])))[0])
+    one, two = min(seconds[::2]), min(seconds[1::2])
+    detail = f"the repressilator: {one:.1f} s on one, {two:.1f} s on two"
+    yield Row("large-threads", f"{one / two:.2f}×", "1×", one > two, detail)

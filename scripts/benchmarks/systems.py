@@ -175,11 +175,22 @@ def _feedforward_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
     return [k, g * a, c * a, d * b, v * a / (1 + b / half), g * z]
 
 
+def _titration() -> ft.Model:
+    reactions = [" -> M; k", " -> S; q", "M + S -> C; a * M * S", "C -> S; c * C"]
+    reactions += ["M -> ; g * M", "S -> ; d * S"]
+    return ft.Model(reactions, {"k": 4.0, "q": 1.2, "a": 0.08, "c": 0.7, "g": 0.5, "d": 0.3})
+
+
+def _titration_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
+    (m, s, bound), (k, q, a, c, g, d) = counts, theta
+    return [k, q, a * m * s, c * bound, g * m, d * s]
+
+
 # The solver's settings were chosen without these.
 UNTUNED = {
-    "three-stage": (
-        System(_three_stage, _three_stage_rates, (2, 42, 330)),
-        ft.Experiment([3, 12, 36], 1, ["M", "P"]),
+    "titration": (
+        System(_titration, _titration_rates, (34, 30, 26)),
+        ft.Experiment([2, 6, 18], 1, ["M", "S", "C"]),
     ),
     "kinase": (
         System(_kinase, _kinase_rates, (145, 140)),
@@ -192,6 +203,10 @@ UNTUNED = {
 }
 # These helped to choose them.
 TUNED = {
+    "three-stage": (
+        System(_three_stage, _three_stage_rates, (2, 42, 330)),
+        ft.Experiment([3, 12, 36], 1, ["M", "P"]),
+    ),
     "feedback": (
         System(_feedback, _feedback_rates, (150, 210)),
         ft.Experiment([1, 4, 16], 1, ["U", "V"]),
@@ -204,4 +219,45 @@ TUNED = {
         System(_dimers, _dimers_rates, (26, 60, 40)),
         ft.Experiment([3, 10, 30], 1, ["M", "P", "D"]),
     ),
+}
+
+
+def _chain(length: int, birth: float, speed: float = 1.0) -> System:
+    """A molecule passes through forms, the first of which it leaves at that speed."""
+    names = [f"X{n}" for n in range(length)]
+    reactions = [f"{a} -> {b}; r{a} * {a}" for a, b in zip(names, [*names[1:], ""], strict=True)]
+    values = {"k": birth} | {f"r{a}": 1 + n / 7 for n, a in enumerate(names)}
+    return System(
+        lambda: ft.Model([" -> X0; k", *reactions], values | {"rX0": speed}),
+        lambda counts, theta, _: [theta[0], *(theta[1:, None] * counts)],
+        (int(birth / speed + 9 * (birth / speed) ** 0.5) + 7,)
+        + (int(birth + 9 * birth**0.5) + 7,) * (length - 1),
+    )
+
+
+def _bumps(count: int) -> System:
+    """A birth rate that is a sum of bumps along the count, each with its own height."""
+    terms = " + ".join(f"h{n} / (1 + (X / 3 - {n})^2)" for n in range(count))
+    values = {f"h{n}": 20.0 for n in range(count)} | {"g": 1.0}
+    return System(
+        lambda: ft.Model([f" -> X; {terms}", "X -> ; g * X"], values),
+        lambda counts, theta, _: [
+            sum(h / (1 + (counts[0] / 3 - n) ** 2) for n, h in enumerate(theta[:-1])),
+            theta[-1] * counts[0],
+        ],
+        (130,),
+    )
+
+
+def _watching(system: System) -> tuple[System, ft.Experiment]:
+    return system, ft.Experiment([0.5, 2, 6], 1, system.build().species)
+
+
+SIZES = {
+    "10 states": _watching(_chain(1, 0.5)),
+    "1 species": _watching(_chain(1, 800)),
+    "30 parameters": _watching(_bumps(29)),
+    "2 species, stiff": _watching(_chain(2, 30, 3000)),
+    "4 species": _watching(_chain(4, 0.4)),
+    "5 species": _watching(_chain(5, 0.06)),
 }

@@ -17,7 +17,7 @@ import torch
 import fsptorch as ft
 from fsptorch.planning.designs import Bench
 from fsptorch.planning.strategies import scattered
-from scripts.benchmarks import baselines, fits, large, peers, systems
+from scripts.benchmarks import baselines, fits, large, machine, peers, systems
 from scripts.benchmarks.reporters import Reporters
 from scripts.benchmarks.rows import Row, timed
 from tests import ruess
@@ -75,10 +75,12 @@ def toggle_fim() -> Iterator[Row]:
     yield one_fim("toggle-fim", systems.toggle(model), experiment, 30, 9, dopri5=True)
 
 
-def mid_sized(name: str, models: dict[str, tuple[systems.System, ft.Experiment]]) -> Iterator[Row]:
-    """Models of two and three species, building the `Model` included."""
+def fims(
+    name: str, models: dict[str, tuple[systems.System, ft.Experiment]], target: float
+) -> Iterator[Row]:
+    """One Fisher matrix of each, building the `Model` included."""
     for model, (system, experiment) in models.items():
-        yield one_fim(f"{name}: {model}", system, experiment, 20, 5)
+        yield one_fim(f"{name}: {model}", system, experiment, target, 5)
 
 
 def toggle_study(samples: int = 100, solves: int = 3) -> Iterator[Row]:
@@ -289,8 +291,10 @@ def _child(call: str) -> dict[str, float]:
 
 WORKLOADS = {
     "toggle-fim": toggle_fim,
-    "untuned": partial(mid_sized, "untuned", systems.UNTUNED),
-    "tuned": partial(mid_sized, "tuned", systems.TUNED),
+    "untuned": partial(fims, "untuned", systems.UNTUNED, 20),
+    "tuned": partial(fims, "tuned", systems.TUNED, 20),
+    "sizes": partial(fims, "sizes", systems.SIZES, 1),
+    "inner-loop": machine.inner_loop,
     "toggle-study": toggle_study,
     "bursting-sweep": partial(bursting, "bursting-sweep", 1),
     "bursting-stiff": partial(bursting, "bursting-stiff", 1000),
@@ -304,6 +308,7 @@ WORKLOADS = {
     "table": fits.table,
     "simulation": peers.simulation,
     "large": large.large,
+    "large-threads": large.on_two_threads,
     "threads": threads,
     "scaling": scaling,
     "start-up": start_up,

@@ -7,6 +7,7 @@ from scipy.stats import poisson
 
 import fsptorch as ft
 from fsptorch.engine import kernels
+from fsptorch.engine.kernels import numba_recurrence
 from fsptorch.engine.kernels.gram import by_definition, gram
 from fsptorch.engine.kernels.recurrence import Recurrence
 from fsptorch.engine.march import March
@@ -113,6 +114,22 @@ def test_series_weights_are_right_in_relative_terms(rho):
         chebyshev, 2 * (k + 1) / rho * ive(k + 1, rho), rtol=1e-9, atol=1e-250
     )
     np.testing.assert_allclose(uniform, poisson.pmf(k, rho), rtol=1e-9, atol=1e-250)
+
+
+def test_threads_that_share_one_members_rows_give_what_one_gives(threads, monkeypatch):
+    operator, z = (
+        signed(60, 4)[0],
+        torch.from_numpy(np.random.default_rng(1).normal(size=(1, 60, 4))),
+    )
+    found, parts, in_step = [], [], numba_recurrence.in_step
+    monkeypatch.setattr(numba_recurrence, "_ROWS_PER_THREAD", 7)
+    monkeypatch.setattr(numba_recurrence, "in_step", lambda *a: (parts.append(a[1]), in_step(*a)))
+    for count in 1, 3:
+        threads(count)
+        march = March(z.clone(), np.array([[0.3, 2.0]]), ft.Chebyshev(), 1e-12)
+        found.append(march.finish(operator, np.array([1])))
+    assert set(parts) == {3}
+    torch.testing.assert_close(*found, rtol=1e-12, atol=0)
 
 
 def test_threads_keep_order_pass_on_errors_and_leave_torch_as_it_was(threads):

@@ -161,3 +161,33 @@ def test_a_stiff_model_with_an_empty_snapshot_stays_implicit(on, off):
     assert (
         solution._sharpened(("X", 1)).effort.steps.total() < 500
     )  # Uniformization alone takes 2,500.
+
+
+@pytest.mark.parametrize(
+    ("reactions", "start", "end"),
+    [
+        (["X -> 2 X; X"], {"X": 1}, 1.5),
+        (
+            [" -> X; 60", " -> Y; 45", "X + Y -> ; X * Y / 99", "X -> ; X/3", "Y -> ; Y/3"],
+            {},
+            4,
+        ),
+        ([" -> M; 2", "M -> ; M / 20", "2 M -> D; M * (M - 1) / 5", "D -> 2 M; 3 * D"], {}, 10),
+    ],
+    ids=["growth", "drift", "fast binding"],
+)
+def test_the_state_set_is_shaped_like_the_distribution(reactions, start, end):
+    solution = ft.solve(ft.Model(reactions, initial=start), ft.Experiment(np.linspace(0, end, 30)))
+    assert solution.effort.states < 2 * (solution.probability.amax(0) > 1e-14).sum()
+
+
+def test_no_rows_are_kept_for_states_that_no_rate_leads_to():
+    reactions = [" -> G; a * (1 - G)", "G -> ; G", " -> X; 900 * G", "X -> ; X"]
+    always = ft.solve(ft.Model(reactions, {"a": 1}), ft.Experiment([3]))
+    assert always.effort.states < 1.1 * len(always.states)
+    # This rate is 0 at G = 1 too, but only at first.
+    reactions[0] = " -> G; a * (G == 0) + (t > 2) * (G == 1)"
+    later = ft.solve(
+        ft.Model(["G -> ; 0", *reactions[2:], reactions[0]], {"a": 1e3}), ft.Experiment([3])
+    )
+    assert later.marginal("G")[0, 2] == pytest.approx(1 - np.exp(-1), 1e-6)
