@@ -3,7 +3,8 @@
 import os
 import time
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,22 @@ _COMPILING = event.TimingListener()
 event.register("numba:compile", _COMPILING)
 
 
-def _clock() -> float:
-    """It stands still while kernels compile, or the first search would hardly search."""
+def clock() -> float:
+    """Seconds that stand still while kernels compile, or a first run would hardly begin."""
     return time.monotonic() - (_COMPILING.duration if _COMPILING.done else 0)
+
+
+@contextmanager
+def drafted(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A file to write, which takes that path once it is whole. A failure leaves what was there."""
+    draft = Path(f"{Path(path)}.writing")
+    try:
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 class Progress:
@@ -42,13 +56,13 @@ class Progress:
     ) -> None:
         self.seconds, self.path, self.identity, self.bar = seconds or np.inf, path, identity, bar
         self.saved = self._load(path) if path and path.exists() else {}
-        self._began = _clock() - float(self.saved.get("elapsed", 0))
-        self._due = _clock() + _EVERY
+        self._began = clock() - float(self.saved.get("elapsed", 0))
+        self._due = clock() + _EVERY
 
     @property
     def spent(self) -> float:
         """The share of the time."""
-        return (_clock() - self._began) / self.seconds
+        return (clock() - self._began) / self.seconds
 
     def show(self, share: float) -> None:
         """Move the bar."""
@@ -56,26 +70,22 @@ class Progress:
 
     def save(self, arrays: Mapping[str, Any], now: bool = False) -> None:
         """Write the checkpoint if it is due. A kill leaves the one before."""
-        if self.path is None or not (now or _clock() > self._due):
+        if self.path is None or not (now or clock() > self._due):
             return
-        draft = self.path.with_name(self.path.name + ".writing")
         known: dict[str, Any] = {
             "format": FORMAT,
             "identity": self.identity,
-            "elapsed": _clock() - self._began,
+            "elapsed": clock() - self._began,
         }
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
+            with drafted(self.path) as draft, draft.open("wb") as file:
                 np.savez(file, **(known | dict(arrays)))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
         except OSError as error:
             raise InputError(
                 f"cannot write the checkpoint {self.path}: {error.strerror}."
             ) from None
-        self._due = _clock() + _EVERY
+        self._due = clock() + _EVERY
 
     def _load(self, path: Path) -> dict[str, Any]:
         try:

@@ -62,8 +62,8 @@ def solve(
         device: Where to work; by default where the tensors in `theta` are.
     """
     experiment, method = as_experiment(experiment, model), as_method(method)
-    problem = Setup(model, Batch.of(model, theta, device), (), method)
-    return (solve_projected if isinstance(method, FSP) else solve_moments)(problem, experiment)
+    setup = Setup(model, Batch.of(model, theta, device), (), method)
+    return (solve_projected if isinstance(method, FSP) else solve_moments)(setup, experiment)
 
 
 @overload

@@ -17,9 +17,8 @@ from fsptorch.dynamics.crew import Listeners
 from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.fsp.solve import solve_projected
-from fsptorch.inference.estimate import Fit
+from fsptorch.inference.estimate import Fit, as_fit
 from fsptorch.inference.evidence import place_of
-from fsptorch.inference.profiles import as_fit
 from fsptorch.inference.projected import Projected
 from fsptorch.information.statistics import places_of
 from fsptorch.moments.monomials import up_to
@@ -142,10 +141,14 @@ def check_fit(fit: Fit) -> Adequacy:
     ]
     found = [_with_rarest(matches[s], logs[s], chance) for s in fit.data.samples]
     ranks = np.sort(np.concatenate([[], *(m.ranks[0] for m in found if m.ranks is not None)]))
-    gap = np.abs(ranks - (np.arange(len(ranks)) + 0.5) / max(len(ranks), 1)).max(initial=0)
-    return Adequacy(
-        found, float(gap / _allowed(len(ranks) or 1, chance, target.settings.outliers)), rarest
-    )
+    overall = _from_even(ranks) / _allowed(len(ranks) or 1, chance, target.settings.outliers)
+    return Adequacy(found, overall, rarest)
+
+
+def _from_even(ranks: Floats) -> float:
+    """The furthest that ascending ranks are from an even spacing."""
+    even = (np.arange(len(ranks)) + 0.5) / max(len(ranks), 1)
+    return float(np.abs(ranks - even).max(initial=0))
 
 
 def _allowed(cells: int, chance: float, outliers: float) -> float:
@@ -218,9 +221,7 @@ def _largest_gap(cells: Floats, seen: Floats, fitted: Floats, continuous: bool) 
     """Between the cumulative distributions. The cells are in order."""
     if continuous:
         below = np.interp(cells, seen, fitted.cumsum() - fitted / 2)
-        return float(
-            np.abs(below - (np.arange(len(cells)) + 0.5) / len(cells)).max() + 0.5 / len(cells)
-        )
+        return _from_even(below) + 0.5 / len(cells)
     points = np.union1d(seen, cells)
     below = np.append(0, fitted.cumsum())[np.searchsorted(seen, points, "right")]
     return float(np.abs(below - np.searchsorted(cells, points, "right") / len(cells)).max())
@@ -262,10 +263,8 @@ def _by_moments(
     )
     seen = Detection(view, setup.batch, ()).cumulants(found[0], up_to(count, 2), [0])
     for sample, cumulants in zip(samples, seen[..., 0].cpu().numpy(), strict=True):
-        means, covariance = (
-            cumulants[places_of(count, 1)],
-            cumulants[places_of(count, 2)].reshape(count, -1),
-        )
+        means = cumulants[places_of(count, 1)]
+        covariance = cumulants[places_of(count, 2)].reshape(count, -1)
         values, spreads = sample.values, np.sqrt(covariance.diagonal().clip(min=1e-12))
         tests = [
             _test(f"mean of {name}", column.mean(), mean, spread / len(column) ** 0.5, chance)

@@ -16,17 +16,16 @@ import numpy as np
 from tqdm import tqdm
 
 from fsptorch.engine.operator import Floats
-from fsptorch.inference.estimate import Fit
+from fsptorch.inference.estimate import Fit, as_fit
 from fsptorch.inference.posterior import Posterior
-from fsptorch.inference.profiles import as_fit
 from fsptorch.inference.target import Points, Target
-from fsptorch.model.values import as_number, as_whole
+from fsptorch.model.values import as_seconds, as_seed, as_whole
 from fsptorch.progress import Progress
 
 _DAMPING = 0.0, 1.0, 30.0
 _ACCEPTANCE = 0.55
 _RIVAL = 6.0  # A maximum that is within this of the best gets chains too.
-_ARRAYS = [field.name for field in fields(Points) if field.name != "reason"]
+_ARRAYS = [field.name for field in fields(Points) if field.name not in ("reason", "limited")]
 
 
 def sample_posterior(
@@ -55,22 +54,21 @@ def sample_posterior(
     """
     fit, target = as_fit(fit), fit.target
     draws, chains = as_whole(draws, "draws", 4, 10**6), as_whole(chains, "chains", 2, 10**4)
-    warmup, seed = as_whole(warmup, "warmup", 0, 10**6), as_whole(seed, "seed", 0, 2**32 - 1)
-    seconds = None if seconds is None else as_number(seconds, "seconds")
+    warmup, seed = as_whole(warmup, "warmup", 0, 10**6), as_seed(seed)
+    seconds = as_seconds(seconds)
     identity = hashlib.sha256(f"{target.identity} {chains} {warmup} {seed}".encode()).hexdigest()
     with tqdm(total=100, unit="%", disable=None if progress else True, leave=False) as bar:
-        clock = Progress(seconds, None if checkpoint is None else Path(checkpoint), identity, bar)
-        if saved := clock.saved:
-            points = Points(
-                **{key: saved[key] for key in _ARRAYS}, reason=np.full(chains, "", object)
-            )
+        run = Progress(seconds, None if checkpoint is None else Path(checkpoint), identity, bar)
+        if saved := run.saved:
+            reason, limited = np.full(chains, "", object), np.zeros(chains, bool)
+            points = Points(**{key: saved[key] for key in _ARRAYS}, reason=reason, limited=limited)
             tuning, path = saved["tuning"], list(saved["path"])
         else:
             points, tuning, path = _first(fit, chains, seed), np.ones((2, len(_DAMPING))), []
         state = {key: getattr(points, key) for key in _ARRAYS} | {"tuning": tuning, "path": path}
         strides, jumps = tuning
         try:
-            while (turn := len(path)) < warmup + draws and (clock.spent < 1 or turn < 4):
+            while (turn := len(path)) < warmup + draws and (run.spent < 1 or turn < 4):
                 random, kind = np.random.default_rng([seed, turn]), turn % len(_DAMPING)
                 if turn >= warmup:
                     kind = random.choice(len(jumps), p=0.1 + 0.7 * jumps**2 / (jumps @ jumps))
@@ -83,11 +81,11 @@ def sample_posterior(
                 taken = np.flatnonzero(random.random(chains) < chance)
                 points[taken] = there[taken]
                 path.append(np.column_stack([points.x, points.parts.sum(1), chance]))
-                clock.show(max(turn / (warmup + draws), clock.spent))
-                clock.save(state)
+                run.show(max(turn / (warmup + draws), run.spent))
+                run.save(state)
         finally:
             if path:
-                clock.save(state, now=True)
+                run.save(state, now=True)
     skipped = min(warmup, max(len(path) - 4, 0) if len(path) > warmup else len(path) // 2)
     return Posterior(
         fit,
@@ -121,17 +119,14 @@ def _propose(
         """The mean, and a matrix that whitens."""
         values, vectors = np.linalg.eigh(points.information + floor)
         values = np.maximum(values, 1e-14 * values[:, -1:])
-        step = np.einsum(
-            "mij,mj->mi", vectors, np.einsum("mij,mi->mj", vectors, points.gradient) / values
-        )
-        return points.x + share * step, (vectors * (np.sqrt(values) / scale)[:, None]).transpose(
-            0, 2, 1
-        )
+        along = np.einsum("mij,mi->mj", vectors, points.gradient)
+        step = np.einsum("mij,mj->mi", vectors, along / values)
+        white = vectors * (np.sqrt(values) / scale)[:, None]
+        return points.x + share * step, white.transpose(0, 2, 1)
 
     def density(x: Floats, mean: Floats, white: Floats) -> Floats:
-        return (
-            np.linalg.slogdet(white)[1] - (np.einsum("mij,mj->mi", white, x - mean) ** 2).sum(1) / 2
-        )
+        apart = np.einsum("mij,mj->mi", white, x - mean)
+        return np.linalg.slogdet(white)[1] - (apart**2).sum(1) / 2
 
     mean, white = law(here)
     x = mean + np.linalg.solve(white, random.standard_normal((*mean.shape, 1)))[..., 0]

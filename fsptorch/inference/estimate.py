@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fsptorch.engine.operator import Floats
-from fsptorch.errors import LimitError
+from fsptorch.errors import InputError, LimitError
 from fsptorch.inference.scoring import CONVERGED
 from fsptorch.inference.target import Points, Target
 from fsptorch.information.uncertainty import covariance, unlearnable
@@ -209,13 +209,10 @@ class Fit:
 
     def as_prior(self, logs: Floats, centre: Floats, spread: Floats) -> Prior:
         """Those draws of ln θ, (draw, free), which know the data that they have counted."""
-        earlier = self.target.beliefs.prior.learned
-        cells = frozenset(m for s in self.data.samples for m in s.marks[:_MARKS].tolist()).union(
-            *(e.cells for e in earlier)
-        )
-        done = frozenset(each.outline for each in self.data.experiments).union(
-            *(e.experiments for e in earlier)
-        )
+        cells = frozenset(m for s in self.data.samples for m in s.marks[:_MARKS].tolist())
+        done = frozenset(each.outline for each in self.data.experiments)
+        for earlier in self.target.beliefs.prior.learned:
+            cells, done = cells | earlier.cells, done | earlier.experiments
         draws, mean, square = map(torch.from_numpy, (np.exp(logs), centre, (spread + spread.T) / 2))
         return Prior({self.free: Learned(draws, mean, square, cells, done)})
 
@@ -246,3 +243,11 @@ class Fit:
         ]
         scores = f"ln L = {self.log_likelihood:.2f}, AIC = {self.aic:.1f}"
         return "\n  ".join([f"Fit to {len(self.data):,} cells: {scores}", *rows, *self.notes()])
+
+
+def as_fit(fit: object) -> Fit:
+    """Refuse anything but a fit that has values."""
+    if not isinstance(fit, Fit):
+        raise InputError(f"expected the result of ft.fit, not {fit!r:.80}.")
+    fit.check()
+    return fit

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.operator import Floats
+from fsptorch.errors import LimitError
 from fsptorch.protocol.cells import Sample, protocol
 from fsptorch.protocol.experiment import Experiment
 from fsptorch.protocol.view import View
@@ -62,7 +65,18 @@ class Scores:
     information: Tensor
     hints: Floats
     failed: dict[int, str] = field(default_factory=dict)
-    unsolved: dict[int, Exception] = field(default_factory=dict)
+    unsolved: dict[int, LimitError] = field(default_factory=dict)
+
+    @classmethod
+    def zeros(cls, setup: Setup) -> "Scores":
+        """For each of its members, to be filled in."""
+        like, count, size = setup.batch.values, len(setup.batch), len(setup.free)
+        value, gradient, information = (like.new_zeros(count, *[size] * n) for n in range(3))
+        return cls(value, gradient, information, np.full((count, 2), np.nan))
+
+    def give_up(self, member: int, error: LimitError) -> None:
+        """Note that a member could not be solved."""
+        self.unsolved[member], self.value[member] = error, -np.inf
 
 
 def place_of(sample: Sample, cell: int) -> str:

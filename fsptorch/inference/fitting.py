@@ -1,7 +1,6 @@
 """Find the parameters that explain the data best."""
 
 import math
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -25,14 +24,15 @@ from fsptorch.information.replicates import Replicates, as_replicates
 from fsptorch.model.batch import Batch, Theta
 from fsptorch.model.network import Model
 from fsptorch.model.prior import Prior, as_prior, lognormal
-from fsptorch.model.values import as_number, as_whole
+from fsptorch.model.values import as_seconds, as_whole
 from fsptorch.moments.method import LNA
+from fsptorch.progress import clock
 from fsptorch.protocol.cells import Cells, Sample, as_samples
 from fsptorch.solving import as_method
 
 MAX_STARTS = 10_000
 _FOLD = 4  # Without a prior, 95% of the starts lie within this factor of the model's value.
-_MODEST = 2e9, 50_000  # The work and the states that a start gets at first.
+_MODEST_WORK, _MODEST_STATES = 2e9, 50_000  # What a start gets at first.
 _TOGETHER = 1000  # Data sets.
 
 
@@ -106,29 +106,25 @@ def fit_each(
         as_replicates(replicates), outliers, as_method(method), as_device(device, prior.tensors)
     )
     logs, fits = _starts(beliefs, starts, seed), dict[int, Fit]()
-    deadline = time.monotonic() + (np.inf if seconds is None else as_number(seconds, "seconds"))
+    deadline = clock() + as_seconds(seconds)
     with tqdm(unit="step", disable=None if progress else True, leave=False) as bar:
 
         def tell(best: float) -> None:
             bar.set_postfix_str(f"ln L = {best:.2f}", refresh=False)
             bar.update()
 
-        budget, size = (
-            Budget(as_whole(iterations, "iterations", 0), deadline, tell),
-            max(_TOGETHER // len(logs), 1),
-        )
+        budget = Budget(as_whole(iterations, "iterations", 0), deadline, tell)
+        size = max(_TOGETHER // len(logs), 1)
         days = np.array([len(by_day(samples, settings)) for samples in every])
         alike = [np.flatnonzero(days == count) for count in np.unique(days)]
         for group in (part for own in alike for part in np.split(own, range(size, len(own), size))):
             target = Target(beliefs, [every[i] for i in group], settings)
-            x = np.tile(
-                np.pad(logs, [(0, 0), (0, len(target.low) - logs.shape[1])]), (len(group), 1)
-            )
+            first = np.pad(logs, [(0, 0), (0, len(target.low) - logs.shape[1])])
+            x = np.tile(first, (len(group), 1))
             points = _scored(target, x, np.arange(len(group)).repeat(len(logs)), budget)
             status = climb(target, points, budget)
-            for i, own in zip(
-                group.tolist(), np.arange(len(x)).reshape(-1, len(logs)), strict=True
-            ):
+            members = np.arange(len(x)).reshape(len(group), len(logs))
+            for i, own in zip(group.tolist(), members, strict=True):
                 fits[i] = Fit(target, points[own], status[own], seed)
     return [fits[i] for i in range(len(every))]
 
@@ -138,13 +134,8 @@ def _scored(target: Target, x: Floats, dataset: Ints, budget: Budget) -> Points:
     method = target.settings.method
     if not isinstance(method, FSP):
         return target(x, dataset)
-    modest = target.by(
-        replace(
-            method,
-            max_work=min(method.max_work, _MODEST[0]),
-            max_states=min(method.max_states, _MODEST[1]),
-        )
-    )
+    work, states = min(method.max_work, _MODEST_WORK), min(method.max_states, _MODEST_STATES)
+    modest = target.by(replace(method, max_work=work, max_states=states))
     points = modest(x, dataset)
     if len(lost := np.flatnonzero(np.isinf(points.value))):
         with suppress(Error):  # Then the start's own reason stands.
@@ -156,8 +147,8 @@ def _scored(target: Target, x: Floats, dataset: Ints, budget: Budget) -> Points:
                 sound = np.isfinite(again.value)
                 points[lost[changed][sound]] = again[sound]
     # If no start of a data set is cheap, the model is large.
-    costly = np.array(["passes the limit" in reason for reason in points.reason])
-    if len(rest := np.flatnonzero(costly & ~np.isin(dataset, dataset[np.isfinite(points.value)]))):
+    begun = np.isin(dataset, dataset[np.isfinite(points.value)])
+    if len(rest := np.flatnonzero(points.limited & ~begun)):
         points[rest] = target(x[rest], dataset[rest])
     return points
 

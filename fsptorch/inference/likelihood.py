@@ -59,7 +59,8 @@ def log_likelihood(
 
 def likelihood_of(parts: Sequence[Sequence[Sample]], method: Method, outliers: float) -> Likelihood:
     """By that method."""
-    if not 0 <= as_number(outliers, "outliers") < 0.5:
+    outliers = as_number(outliers, "outliers")
+    if not 0 <= outliers < 0.5:
         raise InputError(f"outliers must be a share from 0 to below 0.5, not {outliers:g}.")
     if isinstance(method, MomentMethod):
         return Normal(Evidence(parts), outliers, method)

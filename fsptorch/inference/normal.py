@@ -17,7 +17,7 @@ from fsptorch.dynamics.reversal import Loss
 from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.pivots import whiten
-from fsptorch.errors import InputError, LimitError, UnsuitedError
+from fsptorch.errors import InputError, UnsuitedError
 from fsptorch.inference.evidence import Evidence, Scores
 from fsptorch.information.statistics import per_cell, places_of
 from fsptorch.model.batch import Batch
@@ -69,9 +69,7 @@ class Normal:
         self, setup: Setup, part: Ints, hints: Floats | None = None, bar: Floats | None = None
     ) -> Scores:
         """Score each member against its part. It has no use for the hints or the bar."""
-        like, size = setup.batch.values, len(setup.free)
-        value, gradient, information = (like.new_zeros(len(part), *[size] * n) for n in range(3))
-        scores = Scores(value, gradient, information, np.full((len(part), 2), np.nan))
+        scores = Scores.zeros(setup)
         carried = sum(self._add(setup, part, each, scores) for each in self.summaries)
         scores.value = scores.value + carried
         return scores
@@ -83,7 +81,6 @@ class Normal:
         experiments = [evidence.experiments[i] for i in own]
         spots = [evidence.first[i] + np.arange(len(evidence.experiments[i].times)) for i in own]
         tape, powers = Tape(setup, experiments), up_to(len(data.view), order)
-        means_only = isinstance(self.method, SampleMoments) and self.method.means_only
 
         def terms(seen: Tensor, samples: Ints, at: Ints) -> Tensor:
             given = (a[part[samples][:, None], at] for a in (data.cells, data.means, data.scatter))
@@ -104,18 +101,12 @@ class Normal:
                 )
             if free:
                 (slope,) = torch.autograd.grad(each, point, each.isfinite().double())
-                shares = (slope.nan_to_num()[:, None] @ seen[..., 1 : 1 + free]).view(
-                    len(samples), -1, free
-                )
-                cells = seen.new_tensor(data.cells[part[samples][:, None], at])[..., None, None]
-                matrices = per_cell(seen, len(data.view), free, order, means_only)[0]
-                scores.gradient[samples] += shares.sum(1)
-                scores.information[samples] += (cells * matrices.unflatten(0, cells.shape[:2])).sum(
-                    1
-                )
-
-        def failed(member: int, error: LimitError) -> None:
-            scores.unsolved[member], scores.value[member] = error, -np.inf
+                shares = slope.nan_to_num()[:, None] @ seen[..., 1 : 1 + free]
+                scores.gradient[samples] += shares.view(len(samples), -1, free).sum(1)
+                cells = seen.new_tensor(data.cells[part[samples][:, None], at])
+                matrices = per_cell(seen, len(data.view), free, self.method)[0]
+                matrices = cells[..., None, None] * matrices.unflatten(0, cells.shape)
+                scores.information[samples] += matrices.sum(1)
 
         def loss_of(slope: Tensor, experiment: Experiment, samples: Ints, batch: Batch) -> Loss:
             at, shown = spots[experiments.index(experiment)], Detection(data.view, batch, ())
@@ -126,14 +117,13 @@ class Normal:
 
             return loss
 
-        with torch.inference_mode(
-            False
-        ):  # Sensitivities need autograd, whatever the caller's mode.
+        # Sensitivities need autograd, whatever the caller's mode.
+        with torch.inference_mode(False):
             matrix = readout(data.view, setup.model.species)
             solver = Solver(tape.problem, experiments, matrix, order, thorough=True)
             readings = np.concatenate(solver.tree.readings)
             detection = Detection(data.view, tape.problem.batch, setup.free)
-            solver.run(store, Listeners(failed=failed))
+            solver.run(store, Listeners(failed=scores.give_up))
         zeros = scores.gradient.new_zeros(len(part), len(experiments))
         return tape.attach(zeros, lambda s: solver.system(replace(s, free=())), loss_of).sum(1)
 
@@ -175,27 +165,21 @@ def _normal(covariance: Tensor, square: Tensor, size: Tensor) -> Tensor:
 
     A variable that others fix has no density. It is left out if the data agree, and else gives −∞.
     """
-    identity = torch.eye(square.shape[1], dtype=square.dtype, device=square.device).expand_as(
-        square
-    )
+    identity = square.new_ones(square.shape[1]).diag().expand_as(square)
     variances = covariance.diagonal(dim1=1, dim2=2)
     white = whiten(covariance, identity, variances, _DEPENDENT)[0]
     present, units = white.detach().any(2), variances.detach().where(variances > 0, 1).sqrt()
     kept = white.detach().any(1)
     # Rows and columns that are left out are paired by ones, which leave the determinant alone.
-    spare = ((~present).cumsum(1) * ~present)[:, :, None] == ((~kept).cumsum(1) - 1e9 * kept)[
-        :, None
-    ]
-    scaling = torch.linalg.slogdet(white * units[:, None] + spare).logabsdet - (
-        units.log() * kept
-    ).sum(1)
+    row_number, column_number = (~present).cumsum(1) * ~present, (~kept).cumsum(1).where(~kept, -1)
+    spare = row_number[:, :, None] == column_number[:, None]
+    determinant = torch.linalg.slogdet(white * units[:, None] + spare).logabsdet
+    scaling = determinant - (units.log() * kept).sum(1)
     distance = (white @ square * white).sum((1, 2))
     with torch.no_grad():
         rest = identity - covariance @ white.mT @ white
         unexplained = (rest @ square * rest).sum(2) * ~kept
-        ruled_out = (
-            unexplained
-            > 1e-6 * variances * (1 + distance[:, None]) + 1e-12 * (1 + size**2).amax(1, True)
-        ).any(1)
+        allowed = 1e-6 * variances * (1 + distance[:, None]) + 1e-12 * (1 + size**2).amax(1, True)
+        ruled_out = (unexplained > allowed).any(1)
     density = scaling - (distance + math.log(2 * math.pi) * present.sum(1).double()) / 2
     return density.where(~ruled_out, -math.inf)

@@ -11,6 +11,7 @@ from fsptorch.engine.operator import Floats
 from fsptorch.errors import InputError
 from fsptorch.inference.estimate import Fit
 from fsptorch.model.prior import Prior
+from fsptorch.progress import drafted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -119,7 +120,8 @@ class Posterior:
     def save(self, path: str | os.PathLike[str]) -> None:
         """As a netCDF file for `arviz.from_netcdf`."""
         try:
-            self.to_arviz().to_netcdf(path, engine="h5netcdf")
+            with drafted(path) as draft:
+                self.to_arviz().to_netcdf(draft, engine="h5netcdf")
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}.") from None
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from fsptorch.engine.operator import Floats
-from fsptorch.errors import InputError
-from fsptorch.inference.estimate import Fit
+from fsptorch.inference.estimate import Fit, as_fit
 from fsptorch.inference.scoring import Budget, climb
 from fsptorch.model.prior import Z95
 from fsptorch.model.values import as_selection
@@ -82,14 +81,6 @@ def profile(fit: Fit, names: Sequence[str] | None = None) -> dict[str, Profile]:
         name: _joined(name, *map(np.array, paths[2 * i : 2 * i + 2]))
         for i, name in enumerate(names)
     }
-
-
-def as_fit(fit: object) -> Fit:
-    """Refuse anything but a fit that has values."""
-    if not isinstance(fit, Fit):
-        raise InputError(f"expected the result of ft.fit, not {fit!r:.80}.")
-    fit.check()
-    return fit
 
 
 def _root(drop: Floats) -> Floats:

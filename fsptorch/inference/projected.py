@@ -87,7 +87,7 @@ class Projected:
         bar: Floats,
         logs: dict[Sample, Floats] | None,
     ) -> Scores:
-        experiments, like, size = self.evidence.experiments, setup.batch.values, len(setup.free)
+        experiments = self.evidence.experiments
         observed = [name for view in self.tallies for name in view]
         wanted, cells = readout(observed, setup.model.species).sum(0) > 0, self.cells[part].max()
         share = float(_allowed(setup, cells) / cells / setup.method.tolerance)
@@ -95,18 +95,12 @@ class Projected:
         tape = StateTape(
             projected(setup, (leak, leak / _STEPS, _RELATIVE * share), wanted, level), experiments
         )
-        shapes = (), (size,), (size, size)
-        value, gradient, information = (like.new_zeros(len(part), *shape) for shape in shapes)
-        scores = Scores(value, gradient, information, np.full((len(part), 2), np.nan))
+        scores = Scores.zeros(setup)
         job = _Job(self, part, bar, scores, logs)
-
-        def failed(member: int, error: LimitError) -> None:
-            scores.unsolved[member], value[member] = error, -np.inf
-
-        with torch.inference_mode(
-            False
-        ):  # Sensitivities need autograd, whatever the caller's mode.
-            sweep = Sweep(experiments, partial(_Reader, job), Listeners(failed=failed), _FINEST)
+        # Sensitivities need autograd, whatever the caller's mode.
+        with torch.inference_mode(False):
+            listeners = Listeners(failed=scores.give_up)
+            sweep = Sweep(experiments, partial(_Reader, job), listeners, _FINEST)
             if hints is None or np.isnan(hints).all():
                 sweep.run(tape.problem)
             else:
@@ -124,13 +118,13 @@ class Projected:
                 "parameters. Give `outliers`, or detach the other tensors."
             )
         # The adjoint pass takes a slope for each experiment, and here they all have the same.
-        copies = value[:, None].expand(-1, len(experiments))
+        copies = scores.value[:, None].expand(-1, len(experiments))
         carried = tape.attach(
             0 * copies.nan_to_num(0, 0, 0),
             lambda s: tape.system(replace(s, free=())),
             partial(self._loss, tape, part),
         )
-        return replace(scores, value=value + carried.sum(1))
+        return replace(scores, value=scores.value + carried.sum(1))
 
     def _loss(
         self,
@@ -265,8 +259,8 @@ class _Reader(Reader):
         ruled_out = self.rarest[0].min(1) < LEAST
         for i in np.flatnonzero(ruled_out):
             scores.failed[int(samples[i])] = self._reason(problem, int(i))
-        settled = ruled_out | (ceiling < self.job.bar[samples])
-        value[settled], doubt[:, settled] = -np.inf, 0
+        decided = ruled_out | (ceiling < self.job.bar[samples])
+        value[decided], doubt[:, decided] = -np.inf, 0
         sums = self.matrices.sum(1)
         scores.value[samples], scores.gradient[samples] = sums.new_tensor(value), sums[:, 0, free]
         scores.information[samples] = sums[:, 1:][:, free, free]

@@ -4,7 +4,6 @@ Where the model does not fit, the Fisher matrix is not the curvature. The differ
 the gradients (Dennis, Gay and Welsch), and used while it predicts better than the matrix alone.
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from fsptorch.engine.operator import Floats, Mask
 from fsptorch.inference.target import Points, Target
+from fsptorch.progress import clock
 
 CONVERGED, OUTPACED, UNFINISHED, FAILED = "converged", "outpaced", "unfinished", "failed"
 _SETTLED = 1e-4  # The gain that a whole step promises at a maximum.
@@ -28,7 +28,7 @@ class Budget:
 
     Attributes:
         iterations: The most steps.
-        deadline: On the monotonic clock.
+        deadline: By `progress.clock`.
         tell: Hears of the best value after each step.
     """
 
@@ -74,15 +74,13 @@ def climb(
         behind = rivals & (best[here.dataset] - here.value > 5 + _PATIENCE * pace)
         status[live[behind]], status[live[done]] = OUTPACED, CONVERGED
         going = ~(done | behind) & (radius[live] >= 1e-7)
-        if not going.any() or iteration == budget.iterations or time.monotonic() > budget.deadline:
+        if not going.any() or iteration == budget.iterations or clock() > budget.deadline:
             break
         live, here, step, plain = live[going], here[going], step[going], plain[going]
         there = target(here.x + step, here.dataset, here)
 
-        gain, by_slopes = (
-            there.value - here.value,
-            ((here.gradient + there.gradient) * step).sum(1) / 2,
-        )
+        gain = there.value - here.value
+        by_slopes = ((here.gradient + there.gradient) * step).sum(1) / 2
         gain = np.where((np.abs(gain) < _NOISE) & (np.abs(by_slopes) < _NOISE), by_slopes, gain)
         simple, full = (_gain(here.gradient, each, step) for each in (plain, plain + extra[live]))
         ratio = gain / np.where(trusted[live], full, simple).clip(min=1e-300)
@@ -92,10 +90,8 @@ def climb(
         trusted[live] = np.abs(full - gain.clip(min=-1e30)) < np.abs(simple - gain.clip(min=-1e30))
         moved = live[better]
         points[moved] = there[better]
-        fall, now = (
-            (here.gradient - there.gradient)[better],
-            points.information[moved] + target.believed,
-        )
+        fall = (here.gradient - there.gradient)[better]
+        now = points.information[moved] + target.believed
         extra[moved] = _updated(extra[moved], step[better], fall, (now + plain[better]) / 2)
         budget.tell(float(points.parts.sum(1).max()))
     return status
@@ -132,10 +128,8 @@ def _step(
 
 def _updated(extra: Floats, step: Floats, fall: Floats, plain: Floats) -> Floats:
     """The part of the curvature that the Fisher matrix misses, after the gradient fell so."""
-    wanted, given = (
-        fall - np.einsum("mij,mj->mi", plain, step),
-        np.einsum("mij,mj->mi", extra, step),
-    )
+    wanted = fall - np.einsum("mij,mj->mi", plain, step)
+    given = np.einsum("mij,mj->mi", extra, step)
     less, more = np.abs((step * wanted).sum(1)), np.abs((step * given).sum(1))
     shrink = less / np.maximum(less, more).clip(min=1e-300)
     rest, bend = wanted - shrink[:, None] * given, (fall * step).sum(1)

@@ -111,10 +111,8 @@ class Tally:
                 seen, peak = torch.cat(list(runs), 1), detection.peak(sample[group[0]])
             else:
                 rows = distinct(np.concatenate([counts, self.outcomes]).astype(np.int32))[1]
-                seen, row = (
-                    added(z, rows[: len(counts)], rows.max() + 1),
-                    rows[len(counts) :][self.outcome[entry]],
-                )
+                seen = added(z, rows[: len(counts)], rows.max() + 1)
+                row = rows[len(counts) :][self.outcome[entry]]
                 peak = None
             own = seen[owner, row]
             if self.outliers:

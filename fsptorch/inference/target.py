@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from fsptorch.dynamics.setup import Method, Setup
-from fsptorch.engine.operator import Floats, Ints
-from fsptorch.errors import InputError, LimitError, ModelError
+from fsptorch.engine.operator import Floats, Ints, Mask
+from fsptorch.errors import Error, InputError, LimitError, ModelError
 from fsptorch.fsp.method import FSP
 from fsptorch.inference.beliefs import Beliefs
 from fsptorch.inference.evidence import Scores
@@ -40,6 +40,7 @@ class Points:
         information: (member, coordinate, coordinate), the data's and the replicates'.
         hints: (member, replicate, 2), for the next solve.
         reason: (member,), why it failed, or "".
+        limited: (member,), whether it failed at a limit, which a larger one might lift.
     """
 
     x: Floats
@@ -50,6 +51,7 @@ class Points:
     information: Floats
     hints: Floats
     reason: np.ndarray
+    limited: Mask
 
     def __getitem__(self, rows: np.ndarray | list[int]) -> "Points":
         return Points(*(getattr(self, field.name)[rows] for field in fields(self)))
@@ -164,21 +166,21 @@ class Target:
         try:
             scores = self.likelihood(self.setup(x, self.free if slopes else ()), part, hints, bar)
         except (ModelError, LimitError) as error:  # Which member it was is found by halving.
-            found = self._nowhere(x, dataset, str(error))
+            found = self._nowhere(x, dataset, error)
             for half in np.array_split(np.arange(count), 2) if count > 1 else ():
                 found[half] = self(x[half], dataset[half], near[half] if near else None, slopes)
             return found
-        found = self._nowhere(x, dataset, "")
+        found = self._nowhere(x, dataset)
         found.parts = scores.value.cpu().numpy().reshape(count, days)
         found.hints = scores.hints.reshape(count, days, 2)
         for member, reason in (scores.failed | scores.unsolved).items():
             found.reason[member // days] = str(reason)
+            found.limited[member // days] |= isinstance(reason, LimitError)
         value, found.gradient[:, :size] = self.beliefs(x[:, :size])
         squares = (_WORTH + days - 1) * self.spread(x) ** 2
         found.value = value + found.parts.sum(1) - (_WORTH + days) / 2 * np.log(squares).sum(1)
-        found.gradient[:, size:] = -((_WORTH + days) * self.offsets(x) / squares[:, None]).reshape(
-            count, -1
-        )
+        pull = (_WORTH + days) * self.offsets(x) / squares[:, None]
+        found.gradient[:, size:] = -pull.reshape(count, -1)
         own = np.arange(size, x.shape[1])
         found.information[:, own, own] = np.tile(self.spread(x) ** -2, days)
         if slopes:
@@ -197,9 +199,11 @@ class Target:
         turned = self.spreading.transpose(0, 2, 1)
         found.information += (turned @ information.reshape(*shape, -1) @ self.spreading).sum(1)
 
-    def _nowhere(self, x: Floats, dataset: Ints, reason: str) -> Points:
+    def _nowhere(self, x: Floats, dataset: Ints, error: Error | None = None) -> Points:
         count, days = len(x), self.days
         value, parts = np.full(count, -np.inf), np.full((count, days), -np.inf)
         slopes = np.zeros(x.shape), np.zeros((*x.shape, x.shape[1]))
-        hints, reasons = np.full((count, days, 2), np.nan), np.full(count, reason, object)
-        return Points(x.copy(), dataset.copy(), value, parts, *slopes, hints, reasons)
+        hints = np.full((count, days, 2), np.nan)
+        reasons = np.full(count, str(error or ""), object)
+        limited = np.full(count, isinstance(error, LimitError))
+        return Points(x.copy(), dataset.copy(), value, parts, *slopes, hints, reasons, limited)

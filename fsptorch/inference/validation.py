@@ -130,11 +130,9 @@ def validate(
         device: Where to work.
         options: For `fit_each`.
     """
-    experiments, names, days = (
-        as_experiments(experiment, model),
-        as_free(free, model),
-        as_replicates(replicates),
-    )
+    experiments = as_experiments(experiment, model)
+    names = as_free(free, model)
+    days = as_replicates(replicates)
     shared: dict[str, Any] = {"free": names, "method": method, "device": device}
     each = fisher(model, experiments, **shared).detach()
     count, drawn = as_whole(datasets, "datasets", 10), method if simulator is None else simulator
@@ -142,10 +140,8 @@ def validate(
         model, experiments, datasets=count, replicates=days, seed=seed, method=drawn, device=device
     )
     fits = fit_each(model, data, replicates=days, **shared, **options)
-    sound, failed = (
-        [fit for fit in fits if not fit.failed],
-        [fit.failed for fit in fits if fit.failed],
-    )
+    sound = [fit for fit in fits if not fit.failed]
+    failed = [fit.failed for fit in fits if fit.failed]
     if len(sound) < count / 2:
         raise LimitError(f"most of the data sets cannot be fitted. For one, {failed[0]}")
     information = (days.shared(each, names) if days else each).sum(0)

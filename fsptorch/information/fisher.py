@@ -58,10 +58,10 @@ def fisher(
 
 
 def unit_free_information(
-    problem: Setup, experiments: Sequence[Experiment], listeners: Listeners
+    setup: Setup, experiments: Sequence[Experiment], listeners: Listeners
 ) -> Tensor:
     """F for the parameters in `Batch.units`, as (sample, experiment, free, free)."""
-    model, batch, free = problem.model, problem.batch, problem.free
+    model, batch, free = setup.model, setup.batch, setup.free
     if not all(experiment.observe for experiment in experiments):
         raise InputError(
             "the experiment does not say what is measured. Give it `observe`, "
@@ -72,8 +72,8 @@ def unit_free_information(
             f"{len(batch):,} samples × {len(experiments):,} designs × {len(free)}² parameters pass "
             f"the limit of {_MOST_NUMBERS:.0e} numbers. Use fewer samples, or a coarser grid."
         )
-    solve = outcome_information if isinstance(problem.method, FSP) else moment_information
-    return solve(problem, experiments, listeners)
+    solve = outcome_information if isinstance(setup.method, FSP) else moment_information
+    return solve(setup, experiments, listeners)
 
 
 def as_free(free: Sequence[str] | None, model: Model) -> tuple[str, ...]:

@@ -39,9 +39,8 @@ def outcome_information(
 
     def solve(level: int) -> Tensor:
         tape = StateTape(projected(setup, _SHARES, wanted, level), experiments)
-        with torch.inference_mode(
-            False
-        ):  # Sensitivities need autograd, whatever the caller's mode.
+        # Sensitivities need autograd, whatever the caller's mode.
+        with torch.inference_mode(False):
             result = setup.batch.values.new_zeros(len(setup.batch), len(experiments), size, size)
             Sweep(
                 experiments, lambda task: OutcomeReader(task, experiments, result), listeners

@@ -39,14 +39,14 @@ class Propagated:
         step: float,
         places: int,
     ) -> None:
-        self._equations, self._statistics, problem = equations, statistics, equations.problem
-        samples, size, free = np.arange(len(problem.batch)), equations.size, len(problem.free)
+        self._equations, self._statistics, setup = equations, statistics, equations.problem
+        samples, size, free = np.arange(len(setup.batch)), equations.size, len(setup.free)
         low = sum(sum(alpha) <= 2 for alpha in equations.rows)
         # The state's entries, as rows and columns of z.
         rows = np.concatenate([np.arange(size), np.tile(np.arange(1, low), free)])
         columns = np.concatenate([np.zeros(size, np.int64), 1 + np.arange(free).repeat(low - 1)])
         exposures = [Exposure(each, each.pieces(0), 0, 0, None) for each in settings]
-        start = equations.start(Drive(problem, exposures[:1], samples))[:, rows, columns]
+        start = equations.start(Drive(setup, exposures[:1], samples))[:, rows, columns]
         basis = equations.like.new_zeros(len(rows), size, 1 + free)
         basis[np.arange(len(rows)), rows, columns] = 1
         view = equations.view @ basis
@@ -59,7 +59,7 @@ class Propagated:
         )
         steps = []
         for exposure in exposures:
-            conditions = Drive(problem, [exposure], samples).at(samples, np.zeros(len(samples)))
+            conditions = Drive(setup, [exposure], samples).at(samples, np.zeros(len(samples)))
             dense = equations.operator(conditions).dense()
             matrix = (
                 dense[:, rows[:, None], rows, 0] * same
@@ -83,26 +83,19 @@ class Propagated:
 
     @classmethod
     def of(
-        cls, problem: Setup, settings: list[Experiment], step: float, places: int
+        cls, setup: Setup, settings: list[Experiment], step: float, places: int
     ) -> "Propagated | None":
         """Given an experiment that holds each setting from 0; None if the model does not suit."""
-        if not isinstance(problem.method, MomentMethod) or problem.model.varies:
+        if not isinstance(setup.method, MomentMethod) or setup.model.varies:
             return None
-        statistics = Statistics.of(problem, settings[0].observe)
-        equations = Solver(problem, settings, statistics.matrix, problem.method.needs).equations
+        statistics = Statistics.of(setup, settings[0].observe)
+        equations = Solver(setup, settings, statistics.matrix, setup.method.needs).equations
         if not isinstance(equations, Closed) or equations.raw or equations.size > _MOST_ROWS:
             return None
-        numbers = (
-            len(problem.batch)
-            * len(settings)
-            * equations.size**2
-            * (problem.width + places * RADIX / 2)
-        )
-        return (
-            cls(equations, statistics, settings, step, places)
-            if 8 * numbers < problem.budget.room
-            else None
-        )
+        matrices = len(setup.batch) * len(settings) * (setup.width + places * RADIX / 2)
+        if 8 * matrices * equations.size**2 >= setup.budget.room:
+            return None
+        return cls(equations, statistics, settings, step, places)
 
     def __call__(self, samples: slice, programs: Ints, outputs: Ints, count: int) -> Tensor:
         """F for each cell, (sample, output, free, free). The arguments are as for `Chain.run`."""

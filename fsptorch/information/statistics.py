@@ -37,30 +37,26 @@ _DEPENDENT = 1e-11  # A statistic with less than this share of its variance to i
 
 
 def moment_information(
-    problem: Setup, experiments: Sequence[Experiment], listeners: Listeners
+    setup: Setup, experiments: Sequence[Experiment], listeners: Listeners
 ) -> Tensor:
     """(sample, experiment, free, free), for the parameters in `Batch.units`."""
     ways: dict[View, list[int]] = {}
     for number, experiment in enumerate(experiments):
         ways.setdefault(experiment.observe, []).append(number)
-    parts = [
-        _information(problem, [experiments[e] for e in own], listeners) for own in ways.values()
-    ]
+    parts = [_information(setup, [experiments[e] for e in own], listeners) for own in ways.values()]
     if len(parts) == 1:
         return parts[0]
     return torch.cat(parts, 1)[:, np.argsort(np.concatenate(list(ways.values())))]
 
 
-def _information(problem: Setup, experiments: Sequence[Experiment], listeners: Listeners) -> Tensor:
+def _information(setup: Setup, experiments: Sequence[Experiment], listeners: Listeners) -> Tensor:
     """For experiments that observe alike."""
-    method, free, tape = problem.method, len(problem.free), Tape(problem, experiments)
+    method, free, tape = setup.method, len(setup.free), Tape(setup, experiments)
     assert isinstance(method, MomentMethod)
-    per_cell = Statistics.of(tape.problem, experiments[0].observe)
+    statistics = Statistics.of(tape.problem, experiments[0].observe)
     with torch.inference_mode(False):  # Sensitivities need autograd, whatever the caller's mode.
-        solver = Solver(tape.problem, experiments, per_cell.matrix, method.needs)
-        result = tape.problem.batch.values.new_zeros(
-            len(problem.batch), len(experiments), free, free
-        )
+        solver = Solver(tape.problem, experiments, statistics.matrix, method.needs)
+        result = tape.problem.batch.values.new_zeros(len(setup.batch), len(experiments), free, free)
         readings = np.concatenate(solver.tree.readings)
         cells = result.new_tensor([n for e in experiments for n in e.cells])[:, None, None]
         owner = torch.from_numpy(
@@ -68,7 +64,7 @@ def _information(problem: Setup, experiments: Sequence[Experiment], listeners: L
         )
 
         def store(samples: Ints, cumulants: Tensor) -> None:
-            each, flaw = per_cell(cumulants.flatten(0, 1), samples)
+            each, flaw = statistics(cumulants.flatten(0, 1), samples)
             for row in (~(flaw < 1e-4)).nonzero()[:1, 0].tolist():
                 raise solver.equations.impossible(
                     "third and fourth moments", samples[row // solver.tree.size], None
@@ -80,7 +76,7 @@ def _information(problem: Setup, experiments: Sequence[Experiment], listeners: L
         listeners.crew.add_up(result)
 
     def loss_of(slope: Tensor, experiment: Experiment, samples: Ints, batch: Batch) -> Loss:
-        own = Statistics.of(replace(problem, batch=batch), experiment.observe)
+        own = Statistics.of(replace(setup, batch=batch), experiment.observe)
         return lambda time, z: (
             experiment.cells_at(time, z)
             * (slope * own(solver.equations.observe(z), samples)[0]).sum()
@@ -110,28 +106,27 @@ class Statistics:
     method: MomentMethod
 
     @classmethod
-    def of(cls, problem: Setup, view: View) -> "Statistics":
-        """For that problem's method."""
-        assert isinstance(problem.method, MomentMethod)
-        matrix = readout(view, problem.model.species)
+    def of(cls, setup: Setup, view: View) -> "Statistics":
+        """For that setup's method."""
+        assert isinstance(setup.method, MomentMethod)
+        matrix = readout(view, setup.model.species)
         if not any(view.chains):  # A detector's noise unties its observable.
-            rows = independent(problem.model, matrix)
+            rows = independent(setup.model, matrix)
             matrix = matrix[rows if len(rows) else [0]]
-        return cls(matrix, Detection(view, problem.batch, problem.free), problem.method)
+        return cls(matrix, Detection(view, setup.batch, setup.free), setup.method)
 
     def __call__(self, cumulants: Tensor, samples: Ints | slice) -> tuple[Tensor, Tensor]:
         """F from the cumulants, (sample · n, power, column); and how far C is from a covariance."""
-        means_only = isinstance(self.method, SampleMoments) and self.method.means_only
-        count, order = len(self.matrix), self.method.needs
-        seen = self.detection.cumulants(cumulants, up_to(count, order), samples)
-        return per_cell(seen, count, len(self.detection.free), order, means_only)
+        count = len(self.matrix)
+        seen = self.detection.cumulants(cumulants, up_to(count, self.method.needs), samples)
+        return per_cell(seen, count, len(self.detection.free), self.method)
 
 
 def per_cell(
-    cumulants: Tensor, count: int, free: int, order: int, means_only: bool
+    cumulants: Tensor, count: int, free: int, method: MomentMethod
 ) -> tuple[Tensor, Tensor]:
-    """The same, from the cumulants of what that many observables show, up to the order."""
-    n = len(cumulants)
+    """The same, from the cumulants of what that many observables show."""
+    n, order = len(cumulants), method.needs
     places = [
         torch.from_numpy(places_of(count, k)).to(cumulants.device) for k in range(1, order + 1)
     ]
@@ -143,24 +138,18 @@ def per_cell(
         covariance, identity, covariance.diagonal(dim1=1, dim2=2), 100 * _DEPENDENT
     )
     slopes = white @ means[..., 1:]
-    if not means_only:
+    if not (isinstance(method, SampleMoments) and method.means_only):
         i, j = np.triu_indices(count)
         pairs = (white[:, i, :, None] * white[:, j, None, :]).flatten(2)
         present = white.detach().any(2)
         noise = (present[:, i] * present[:, j] * means.new_tensor(1.0 + (i == j))).diag_embed()
         rest = pairs @ second[..., 1:]
         if order > 2:
-            third = (
-                pairs
-                @ cumulants[..., 0].gather(1, places[2].expand(n, -1)).view(n, count**2, count)
-                @ white.mT
+            third, fourth = (
+                cumulants[..., 0].gather(1, each.expand(n, -1)).view(n, count**2, -1)
+                for each in places[2:]
             )
-            noise = (
-                noise
-                + pairs
-                @ cumulants[..., 0].gather(1, places[3].expand(n, -1)).view(n, count**2, -1)
-                @ pairs.mT
-            )
+            third, noise = pairs @ third @ white.mT, noise + pairs @ fourth @ pairs.mT
             scale = noise.diagonal(dim1=1, dim2=2).clamp_min(1)
             # Only what the means do not already tell.
             noise, rest = noise - third @ third.mT, rest - third @ slopes

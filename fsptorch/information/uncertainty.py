@@ -106,6 +106,7 @@ def _product(names: list[str], powers: Floats) -> str:
     text = ""
     for name, power in zip(names, powers, strict=True):
         if abs(power) > 1e-3:
-            exponent = f"^{abs(power):.3g}".replace("^1", "", f"{abs(power):.3g}" == "1")
+            exponent = f"^{abs(power):.3g}"
+            exponent = "" if exponent == "^1" else exponent
             text += f" {'*' if power > 0 else '/'} {name}{exponent}"
     return text.removeprefix(" * ")

@@ -28,22 +28,17 @@ _TOKEN = re.compile(
 )
 _OF_ONE: dict[str, Callable[[Tensor], Tensor]] = {
     "ln": torch.log,
-    **{
-        name: getattr(torch, name)
-        for name in [
-            "exp",
-            "log",
-            "log2",
-            "log10",
-            "sqrt",
-            "abs",
-            "floor",
-            "ceil",
-            "sin",
-            "cos",
-            "tanh",
-        ]
-    },
+    "exp": torch.exp,
+    "log": torch.log,
+    "log2": torch.log2,
+    "log10": torch.log10,
+    "sqrt": torch.sqrt,
+    "abs": torch.abs,
+    "floor": torch.floor,
+    "ceil": torch.ceil,
+    "sin": torch.sin,
+    "cos": torch.cos,
+    "tanh": torch.tanh,
 }
 _OF_MANY = {"min": torch.minimum, "max": torch.maximum}
 _OPERATORS: dict[type, Callable[..., Tensor]] = {

@@ -1,5 +1,6 @@
 """What is believed about the parameters before the experiment."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ from torch import distributions as dist
 from fsptorch.engine.devices import as_device
 from fsptorch.errors import InputError, located
 from fsptorch.model.learned import Learned
-from fsptorch.model.values import as_mapping, as_numbers, as_tensor, as_texts, as_whole
+from fsptorch.model.values import as_mapping, as_numbers, as_seed, as_tensor, as_texts, as_whole
 
 Z95 = 1.959963984540054  # A 95% range is this many standard deviations each way.
 DEFAULT_SAMPLES = 64
 MAX_SAMPLES = 10**6
 _MOMENT_SAMPLES = 2**14
+_GENERATOR = threading.Lock()  # Torch's global one is shared by all threads.
 
 
 def lognormal(median: Any, fold: Any = None, *, log_covariance: Any = None) -> dist.Distribution:
@@ -110,8 +112,7 @@ class Prior:
         count = as_whole(default if samples is None else samples, "samples", 1, MAX_SAMPLES)
         if count > self.rows > 0:
             raise InputError(f"samples is {count}, but the prior's table has {self.rows} rows.")
-        seed = as_whole(seed, "seed", 0, 2**32 - 1)
-        values = self._draw(count, seed).to(self.device)
+        values = self._draw(count, as_seed(seed)).to(self.device)
         return dict(zip(self.names, values.T, strict=True))
 
     def information(self, free: Sequence[str], log: bool = True) -> Tensor:
@@ -148,7 +149,7 @@ class Prior:
     def _draw(self, count: int, seed: int) -> Tensor:
         """(sample, name), on the CPU. Coordinates go by name, so their order does not matter."""
         # Torch's samplers take no generator, so the global one is borrowed and put back.
-        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        with _GENERATOR, torch.device("cpu"), torch.random.fork_rng(devices=[]):
             if not self.names:
                 return torch.empty(count, 0, dtype=torch.float64)
             torch.default_generator.manual_seed(seed)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,21 @@ from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
-from fsptorch.errors import InputError, unknown
+from fsptorch.errors import InputError, LimitError, unknown
 from fsptorch.model.expression import NAME, Expression
 
 MAX_COUNT = 10**8
+MAX_POINTS = 10**6  # The times of an experiment, the points of a signal, or a range.
+
+
+def _check_length(value: Any, what: str) -> None:
+    """Refuse too many numbers before they are copied. A range can be too long even for `len`."""
+    if isinstance(value, range | list | tuple):
+        too_many = bool(value[MAX_POINTS : MAX_POINTS + 1])
+    else:
+        too_many = prod(getattr(value, "shape", ())) > MAX_POINTS
+    if too_many:
+        raise LimitError(f"{what}: more than the limit of {MAX_POINTS:,} numbers. Give fewer.")
 
 
 def as_tensor(value: Any, what: str, graph: bool = False) -> Tensor:
@@ -29,6 +41,8 @@ def as_tensor(value: Any, what: str, graph: bool = False) -> Tensor:
         if forward_ad.unpack_dual(value).tangent is not None or is_functorch_wrapped_tensor(value):
             raise InputError(f"{what}: only reverse mode is supported, by torch.autograd.")
         return (value if graph else value.detach()).double()
+    if isinstance(value, range):
+        _check_length(value, what)
     try:
         array = np.asarray(value)
         if array.dtype.kind in "biuf":
@@ -40,9 +54,8 @@ def as_tensor(value: Any, what: str, graph: bool = False) -> Tensor:
 
 def as_numbers(value: Any, what: str) -> tuple[float, ...]:
     """One finite number or a flat list of them."""
-    if (
-        type(value) in (float, int) and abs(value) < 1e300
-    ):  # The usual case, many times in a large grid.
+    # The usual case, many times in a large grid.
+    if type(value) in (float, int) and abs(value) < 1e300:
         return (float(value),)
     tensor = as_tensor(value, what)
     if tensor.ndim > 1:
@@ -76,6 +89,19 @@ def as_whole(value: Any, what: str, least: int, most: float = np.inf) -> int:
     return int(number)
 
 
+def as_seed(seed: Any) -> int:
+    """One that both NumPy and torch take."""
+    return as_whole(seed, "seed", 0, 2**32 - 1)
+
+
+def as_seconds(seconds: Any) -> float:
+    """A time limit; None is an infinite one."""
+    number = np.inf if seconds is None else as_number(seconds, "seconds")
+    if number <= 0:
+        raise InputError(f"seconds must be positive, not {number:g}. For no limit, leave it out.")
+    return number
+
+
 @dataclass(frozen=True)
 class Variable:
     """Numbers that may have been given as tensors which ask for gradients.
@@ -91,6 +117,7 @@ class Variable:
     @classmethod
     def of(cls, given: Any, what: str) -> "Variable":
         """From one number, a flat list of them, or a tensor."""
+        _check_length(given, what)
         listed = isinstance(given, list | tuple)
         items = given if listed else [given]
         tracked = any(isinstance(item, Tensor) and item.requires_grad for item in items)

@@ -33,10 +33,8 @@ class Central(Equations, NonlinearSystem):
         self, problem: Setup, channels: Channels, matrix: Ints, order: int, method: MomentMethod
     ) -> None:
         super().__init__(problem, channels, matrix, order)
-        self.exact, self._linearised = (
-            not (channels.unclosed or method.linearised),
-            method.linearised,
-        )
+        self.exact = not (channels.unclosed or method.linearised)
+        self._linearised = method.linearised
         self._order = 10**6 if self.exact else method.order or method.needs
         self._degrees = [
             1 if method.linearised else self._order if powers is None else max(1, *map(sum, powers))

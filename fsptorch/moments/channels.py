@@ -7,7 +7,6 @@ Drift and diffusion are channels too. An extrinsic rate is measured in units of 
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from math import comb, prod
 from typing import Any
 
@@ -84,6 +83,7 @@ class Channels(list[Channel]):
 
     def __init__(self, model: Model, matrix: Ints, order: int, like: Tensor, reduced: bool) -> None:
         self.model, self.size, self.like = model, len(model.variables), like
+        self._weights: dict[Power, list[tuple[int, int]]] = {}
         self.one = power(self.size)
         self.units = [power(self.size, i) for i in range(self.size)]
         followed = set(np.flatnonzero(matrix.any(0)).tolist())
@@ -178,10 +178,6 @@ class Channels(list[Channel]):
                 self._weights[delta] = [(c, weight) for c, weight in weights if weight]
             for c, weight in self._weights[delta]:
                 yield c, minus(alpha, delta), binomial * weight
-
-    @cached_property
-    def _weights(self) -> dict[Power, list[tuple[int, int]]]:
-        return {}
 
     @property
     def affine(self) -> bool:

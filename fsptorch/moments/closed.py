@@ -52,10 +52,8 @@ class Closed(Equations, LinearSystem):
         duration: float,
     ) -> None:
         super().__init__(problem, channels, matrix, order)
-        self.integrator, self.tolerance = (
-            RowByRow(kernel),
-            max(1e-5 * problem.method.tolerance, 1e-13),
-        )
+        self.integrator = RowByRow(kernel)
+        self.tolerance = max(1e-5 * problem.method.tolerance, 1e-13)
         self.raw, self._slowest = not channels.affine, 1 / max(duration, 1e-30)
         keys = [(c, gamma) for c, powers in enumerate(channels.powers) for gamma in powers or ()]
         self._coefficients = {key: number for number, key in enumerate(keys)}

@@ -59,9 +59,8 @@ class Lognormal(Normal):
         absent = means.real < 1e-20
         scale = (means.masked_fill(absent, 1).log() @ powers[self.variables]).exp()
         excess = (values / scale).where(self.low, 0) @ pascal
-        lawful = (
-            excess.real > -1
-        )  # Else a raw moment is zero, as for states that exclude each other.
+        # Otherwise a raw moment is zero, as for states that exclude each other.
+        lawful = excess.real > -1
         logs = excess.where(lawful, 1e-15 - 1).log1p() @ extension
         closed = (logs.expm1() @ inverse) * scale
         # Near a mean of 0 the formula does not go to 0, so there the normal closure takes over.

@@ -118,10 +118,8 @@ class Equations(System):
         z[..., 0] = cumulants
         conditions = drive.at(members, drive.spans[:, 0])
         formulas = [formula_of(model, law.spread) for law in model.extrinsic.values()]
-        spreads, duals = (
-            jets(conditions, formulas, torch.is_grad_enabled()),
-            as_duals(z, free).clone(),
-        )
+        spreads = jets(conditions, formulas, torch.is_grad_enabled())
+        duals = as_duals(z, free).clone()
         for i, (law, spread) in enumerate(
             zip(model.extrinsic.values(), spreads, strict=True), count
         ):

@@ -120,7 +120,8 @@ class MomentSolution:
         if len(names) <= 2:
             terms = expansion(readout(names, self.species), (1,) * len(names))
             value = self._cumulants[..., [self._basis[beta] for beta in terms]]
-            return value @ value.new_tensor(list(terms.values())) * (len(names) > central)
+            value = value @ value.new_tensor(list(terms.values()))
+            return 0 * value if central and len(names) == 1 else value
         different = list(dict.fromkeys(names))
         solver, values = self._higher(readout(different, self.species), len(names))
         basis = solver.equations.seen
@@ -145,9 +146,9 @@ class MomentSolution:
         )
 
 
-def solve_moments(problem: Setup, experiment: Experiment) -> MomentSolution:
+def solve_moments(setup: Setup, experiment: Experiment) -> MomentSolution:
     """Solve for the means and covariances of all the species."""
-    higher, species = partial(_cumulants, problem, experiment), problem.model.species
+    higher, species = partial(_cumulants, setup, experiment), setup.model.species
     solver, cumulants = higher(np.eye(len(species), dtype=np.int64), 2)
     equations, method = solver.equations, solver.method
     closure = f"{method.closure} closure above order {method.order or method.needs}"
@@ -163,19 +164,19 @@ def solve_moments(problem: Setup, experiment: Experiment) -> MomentSolution:
         equations.seen,
         cumulants,
         higher,
-        problem.model,
-        partial(Drive.readings, problem, experiment),
+        setup.model,
+        partial(Drive.readings, setup, experiment),
     )
 
 
 def _cumulants(
-    problem: Setup, experiment: Experiment, matrix: Ints, order: int
+    setup: Setup, experiment: Experiment, matrix: Ints, order: int
 ) -> tuple[Solver, Tensor]:
     """(*batch, time, power)."""
-    tape = Tape(problem, [experiment])
+    tape = Tape(setup, [experiment])
     with torch.inference_mode(False):
         solver = Solver(tape.problem, [experiment], matrix, order)
-        shape = len(problem.batch), 1, len(experiment.times), len(solver.equations.seen)
+        shape = len(setup.batch), 1, len(experiment.times), len(solver.equations.seen)
         result = tape.problem.batch.values.new_zeros(shape)
 
         def store(samples: Ints, cumulants: Tensor) -> None:
@@ -186,4 +187,4 @@ def _cumulants(
     def loss_of(slope: Tensor, *_: object) -> Loss:
         return lambda time, z: (slope[:, time] * solver.equations.observe(z)[..., 0]).sum()
 
-    return solver, problem.batch.unflatten(tape.attach(result, solver.system, loss_of)[:, 0])
+    return solver, setup.batch.unflatten(tape.attach(result, solver.system, loss_of)[:, 0])

@@ -45,10 +45,8 @@ class Solver:
             raise UnsuitedError("moments cannot follow an event that sets a species. Use ft.FSP().")
         self.method, self.tree = problem.method, Tree(problem.model, experiments)
         check_size(comb(len(matrix) + order, order))
-        like, highest = (
-            problem.batch.values.new_zeros(0),
-            max(order, self.method.order or 0, self.method.needs),
-        )
+        like = problem.batch.values.new_zeros(0)
+        highest = max(order, self.method.order or 0, self.method.needs)
         self._channels = partial(Channels, problem.model, matrix, highest, like)
         channels = self._channels(True)
         channels = self._channels(False) if channels.unclosed and channels.replaced else channels

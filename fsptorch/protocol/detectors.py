@@ -35,9 +35,10 @@ class Detector(ABC):
     def __post_init__(self) -> None:
         for key, (low, high) in self.RANGES.items():
             if not isinstance(given := getattr(self, key), str):
-                object.__setattr__(self, key, as_number(given, key))
-                if not low <= getattr(self, key) <= high:
-                    raise InputError(f"{key} must be from {low:g} to {high:g}, not {given:g}.")
+                value = as_number(given, key)
+                if not low <= value <= high:
+                    raise InputError(f"{key} must be from {low:g} to {high:g}, not {value:g}.")
+                object.__setattr__(self, key, value)
 
     @property
     def settings(self) -> list[tuple[Setting, Range]]:

@@ -79,34 +79,27 @@ def from_text(text: str, sought: Header) -> tuple[Sequence[Any], "pd.DataFrame",
         if not merits[0]:
             raise sought.missing(next(filter(None, lines), ""))
         if separator == " ":
-            names = (
-                re.findall(r"[^\s(\[]+(?:\s*[(\[][^)\]]*[)\]])?", lines[number - 1])
-                if "(" in lines[number - 1]
-                else names
-            )
+            if "(" in lines[number - 1]:  # A unit in brackets stays with its name.
+                names = re.findall(r"[^\s(\[]+(?:\s*[(\[][^)\]]*[)\]])?", lines[number - 1])
             _check_spaced(names, lines[number:])
         separator = separator if len(names) > 1 else ";"  # Then a comma is part of a number.
         width = max(len(names), 1 + max(line.count(separator) for line in lines))
-        options: dict[str, Any] = {
-            "na_filter": False,
-            "skipinitialspace": True,
-            "skip_blank_lines": False,
-        }
         cells = pd.read_csv(
             io.StringIO("\n".join(lines)),
             sep=separator,
             names=range(width),
             dtype=object,
-            **options,
+            na_filter=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
         )
     except (csv.Error, pd.errors.ParserError) as error:
         raise InputError(f"this is not a table: {str(error).strip()}.") from None
     cells.index += 1
-    for row, own in (
-        zip(cells.index, cells.to_numpy(), strict=True) if len(cells) < len(lines) else ()
-    ):
-        if any("\n" in str(cell) and cell.count(separator) >= len(names) - 1 for cell in own):
-            raise InputError(f'a " in row {row} makes one cell of several rows. Remove it.')
+    if len(cells) < len(lines):
+        for row, own in zip(cells.index, cells.to_numpy(), strict=True):
+            if any("\n" in str(cell) and cell.count(separator) >= len(names) - 1 for cell in own):
+                raise InputError(f'a " in row {row} makes one cell of several rows. Remove it.')
     return names, cells.iloc[number:], separator
 
 

@@ -63,8 +63,7 @@ def parse_time(text: str) -> tuple[float, str] | None:
     if not match or (match[3] and match[3] not in UNITS):
         return None
     word = (match[1] or "").strip(" _=:")
-    if word not in ("", "t", "time") and not (
-        match[3] and match[1][-1] in " _"
-    ):  # As in RNA_10min.
+    prefixed = word not in ("", "t", "time")
+    if prefixed and not (match[3] and match[1][-1] in " _"):  # As in RNA_10min.
         return None
     return float(match[2].replace(",", ".").replace("−", "-")), UNITS.get(match[3], "")

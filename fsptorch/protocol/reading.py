@@ -77,16 +77,16 @@ def read_cells(
         for column, wanted in (where or {}).items():
             table = table[rows_with(table, str(column), wanted)]
         protocols = _Protocols(
-            table,
-            name,
-            [wide] if wide else list(columns),
-            None if wide else set(measured),
-            View.of(detectors).by_name(),
-            inputs,
-            doses,
-            condition,
-            experiments,
-            replicate,
+            table=table,
+            source=name,
+            observables=[wide] if wide else list(columns),
+            measured=None if wide else set(measured),
+            detectors=View.of(detectors).by_name(),
+            inputs=inputs,
+            doses=doses,
+            condition=condition,
+            experiments=experiments,
+            replicate=replicate,
         )
         if wide is None:
             return _long(protocols, time, [table.column(each) for each in columns.values()])
@@ -145,17 +145,12 @@ class _Protocols:
     def sample(self, rows: Ints, time: float, values: Floats, columns: Mapping[str, int]) -> Sample:
         """From those rows, their values, and the column of each observable that they have."""
         condition, replicate, *levels = self.keys[rows[0]]
-        label, stated = (
-            self.conditions[int(condition)],
-            self.known.get(label_key(self.conditions[int(condition)])),
-        )
+        label = self.conditions[int(condition)]
+        stated = self.known.get(label_key(label))
         inputs = dict(self.inputs) | dict(zip(self.doses, levels, strict=True))
         own = {n: chain for n, chain in stated.observe.by_name().items() if chain} if stated else {}
-        for name in (
-            (inputs.keys() & stated.inputs.keys()) | (own.keys() & self.detectors.keys())
-            if stated
-            else ()
-        ):
+        applied = dict(stated.inputs) if stated else {}
+        for name in (inputs.keys() & applied.keys()) | (own.keys() & self.detectors.keys()):
             raise InputError(
                 f'"{name}" is set both for the table and in the experiment of "{label}".'
             )
@@ -177,9 +172,7 @@ class _Protocols:
                 self.refuse(
                     rows[(each < 0) | (each > MAX_COUNT) | (each != each.round())], column, problem
                 )
-        signals = {n: as_signal(given, n) for n, given in inputs.items()} | dict(
-            stated.inputs if stated else {}
-        )
+        signals = {n: as_signal(given, n) for n, given in inputs.items()} | applied
         with located(f"row {self.table.rows[rows[0]]}"):
             experiment = Experiment([time], len(rows), view, signals)
         doses = [f"{name} = {level:g}" for name, level in zip(self.doses, levels, strict=True)]

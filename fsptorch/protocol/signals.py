@@ -4,7 +4,7 @@ import copy
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fsptorch.errors import InputError
 from fsptorch.model.functions import Function
-from fsptorch.model.values import Variable, as_numbers, as_whole
+from fsptorch.model.values import MAX_POINTS, Variable, as_numbers, as_whole
 
 MAX_PULSES = 10_000
 Points = Mapping[Any, Any] | Iterable[tuple[Any, Any]]
@@ -63,7 +63,8 @@ class Signal:
         return self._points(like)[0][: len(self.breaks)]
 
     def _points(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        return tuple(v.tensor(like)[self._order] for v in self.variables[:2])  # type: ignore[return-value]
+        times, values = (variable.tensor(like)[self._order] for variable in self.variables[:2])
+        return times, values
 
     def rebuilt(self, change: Callable[[Variable], Variable]) -> Self:
         """The signal with each of its variables changed."""
@@ -262,7 +263,9 @@ def as_signal(given: Any, name: str) -> Signal:
 
 def _pairs(points: Points, signal: Signal) -> tuple[Variable, Variable]:
     try:
-        pairs = [(t, v) for t, v in (points.items() if isinstance(points, Mapping) else points)]
+        given = points.items() if isinstance(points, Mapping) else points
+        # An iterator may be endless, and one point too many is enough for the refusal.
+        pairs = [(t, v) for t, v in islice(given, MAX_POINTS + 1)]
     except (TypeError, ValueError):
         kind = type(signal).__name__
         raise InputError(f"{kind} takes {{time: value, ...}}, not {points!r:.80}.") from None

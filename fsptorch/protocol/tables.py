@@ -118,9 +118,9 @@ class Table:
 
     def _matching(self, column: int, test: Fits) -> Mask:
         own = self.cells[column]
-        which, cells = (
-            own.map(str) if own.dtype == object and not self.separator else own
-        ).factorize(use_na_sentinel=False)
+        if own.dtype == object and not self.separator:
+            own = own.map(str)
+        which, cells = own.factorize(use_na_sentinel=False)
         return np.array([test(str(cell).strip()) for cell in cells], bool)[which]
 
     def values(self, columns: Sequence[int]) -> Floats:
@@ -128,7 +128,9 @@ class Table:
         found = np.empty((len(self.cells), len(columns)))
         texts = {c: self.distinct(c) for c in columns if self.cells[c].dtype.kind not in "iuf"}
         own = (cell for cells, _ in texts.values() for cell in cells if isinstance(cell, str))
-        written = chain(own, (str(cell) for c in self.cells for cell in self.cells[c][:_SAMPLED]))
+        written = chain(
+            own, (str(cell) for c in self.cells for cell in self.cells[c].iloc[:_SAMPLED])
+        )
         either = self.separator == ";" and len(self.header) > 1
         mark, doubtful = decimal_mark(written if self.separator else own, either)
         for place, column in enumerate(columns):
@@ -168,9 +170,9 @@ class Table:
         """Raise for the first bad row, if there is one. The problem may quote its {cell}."""
         if bad.any():
             rows, cell = self.rows[bad], str(self.cells[column].iloc[int(bad.argmax())]).strip()
-            others = ", ".join(map(str, rows[1:6])) + f" and {len(rows) - 6:,} more" * (
-                len(rows) > 6
-            )
+            others = ", ".join(map(str, rows[1:6]))
+            if len(rows) > 6:
+                others += f" and {len(rows) - 6:,} more"
             text = problem.replace("{cell}", f'"{cell:.40}"')
             raise InputError(
                 f'row {rows[0]}, column "{self.header[column]}": {text}.'

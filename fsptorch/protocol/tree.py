@@ -79,10 +79,12 @@ class Tree:
         for time in sorted(experiment.times):
             # A snapshot at a switch belongs to the stretch before it, unless an event comes first.
             while ahead and (ahead[-1] < time or (ahead[-1] == time and time in model.events)):
-                key = ahead[-1], experiment.levels(model, experiment.pieces(ahead.pop()))
-                if key[1] != stretch.levels or key[0] in model.events:
-                    stretch.hold(experiment, key[0])
-                    stretch = stretch.branches.setdefault(key, Stretch(*key, experiment))
+                switch = ahead.pop()
+                levels = experiment.levels(model, experiment.pieces(switch))
+                if levels != stretch.levels or switch in model.events:
+                    stretch.hold(experiment, switch)
+                    branch = Stretch(switch, levels, experiment)
+                    stretch = stretch.branches.setdefault((switch, levels), branch)
             stretch.hold(experiment, time)
             numbers[time] = stretch.readings.setdefault(time, self.size)
             self.size = max(self.size, numbers[time] + 1)

@@ -17,7 +17,7 @@ from fsptorch.errors import Error, InputError, LimitError, ModelError
 from fsptorch.model.batch import Batch, Theta
 from fsptorch.model.events import after
 from fsptorch.model.network import Model
-from fsptorch.model.values import as_whole
+from fsptorch.model.values import as_seed, as_whole
 from fsptorch.protocol.experiment import Experiment, as_experiment
 from fsptorch.simulation import direct
 from fsptorch.simulation.beginning import extrinsic_rates, first_states, longest_span
@@ -67,10 +67,9 @@ def sample_paths(
     experiment, batch = as_experiment(experiment, model), Batch.of(model, theta, "cpu")
     if not isinstance(method, Gillespie | None):
         raise InputError(f"method must be ft.Gillespie(...), not {method!r:.80}.")
-    random = np.random.default_rng(as_whole(seed, "seed", 0, 2**32 - 1))
-    found = follow(
-        model, batch, experiment, as_whole(paths, "paths", 1), method or Gillespie(), random
-    )
+    random = np.random.default_rng(as_seed(seed))
+    paths = as_whole(paths, "paths", 1)
+    found = follow(model, batch, experiment, paths, method or Gillespie(), random)
     counts = batch.unflatten(torch.from_numpy(found).to(as_device(device, (theta or {}).values())))
     return dict(zip(model.species, counts.unbind(-1), strict=True))
 
@@ -152,17 +151,16 @@ class _Run:
         varies = not np.array_equal(values[:, :, 0], values[:, :, 1], equal_nan=True)
         timeline = self.timeline.edges, np.array(values, order="C"), varies, output, first, last
         space = direct.workspace(program.code, program.size, len(model.reactions))
-        status, before, spent = (
-            direct.BUSY,
-            np.full((2, direct.LANES), -2.0),
-            np.zeros(direct.LANES),
-        )
+        _, clocks, places, _, _ = space
+        status = direct.BUSY
+        before = np.full((2, direct.LANES), -2.0)
+        spent = np.zeros(direct.LANES)
         while status == direct.BUSY:
             checkpoint()
             status, lane, number = direct.advance(
                 network, timeline, self.paths, space, queue, _TURNS
             )
-            now = np.stack([space[2][0], space[1][0]])
+            now = np.stack([places[0], clocks[0]])  # Each lane's path and time.
             same = (now[0] == before[0]) & (now[0] >= 0)
             spent = (spent + _TURNS) * same
             # At the last call's pace, once that has lasted, since a flurry may be brief.
@@ -192,7 +190,8 @@ class _Run:
         )
 
     def _where(self, space: tuple[Any, ...], lane: int) -> str:
-        counts = zip(self.setup.model.species, space[0][0, :, lane], strict=False)
-        member = self.setup.batch.describe(self.samples[self.paths[0][space[2][0, lane]]])
+        registers, clocks, places, _, _ = space
+        counts = zip(self.setup.model.species, registers[0, :, lane], strict=False)
+        member = self.setup.batch.describe(self.samples[self.paths[0][places[0, lane]]])
         state = ", ".join(f"{name} = {count:g}" for name, count in counts)
-        return f"at {state}, t = {space[1][0, lane]:.6g}, {member}"
+        return f"at {state}, t = {clocks[0, lane]:.6g}, {member}"

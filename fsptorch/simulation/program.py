@@ -65,12 +65,10 @@ class Program:
         self._known: dict[tuple[int, ...], _Register] = {}
         self.coefficients: dict[int, Tensor] = {}
         self.size = len(model.variables)
-        names: dict[str, Any] = {n: _Register(i) for i, n in enumerate(model.variables)} | dict(
-            scope
-        )
-        wanted = [r.propensity for r in model.reactions] + [
-            r.burst[1] for r in model.reactions if r.burst
-        ]
+        names: dict[str, Any] = {name: _Register(i) for i, name in enumerate(model.variables)}
+        names |= scope
+        wanted = [r.propensity for r in model.reactions]
+        wanted += [r.burst[1] for r in model.reactions if r.burst]
         found = iter(model.evaluate(wanted, names, apply=self._apply))
         self.rates: Ints = np.array([self._place(next(found)) for _ in model.reactions])
         self.bursts: Ints = np.array(
@@ -93,18 +91,13 @@ class Program:
             raise UnsuitedError("paths cannot be simulated if a Python function reads a count.")
         if function is operator.truediv and isinstance(values[1], Tensor):
             function, values = operator.mul, (values[0], 1 / values[1])
-        if (
-            function is operator.pow
-            and isinstance(values[1], Tensor)
-            and not values[1].ndim
-            and float(values[1]) in (2, 3, 4)
-        ):
+        exponent = values[-1]
+        scalar = isinstance(exponent, Tensor) and not exponent.ndim
+        if function is operator.pow and scalar and float(exponent) in (2, 3, 4):
             square = self._apply(operator.mul, values[0], values[0])
-            return (
-                square
-                if values[1] == 2
-                else self._apply(operator.mul, square, square if values[1] == 4 else values[0])
-            )
+            if exponent == 2:
+                return square
+            return self._apply(operator.mul, square, square if exponent == 4 else values[0])
         places = [self._place(value) for value in values]
         key = FUNCTIONS.index(function), *(places + places[-1:] * 2)[:3]
         if key not in self._known:

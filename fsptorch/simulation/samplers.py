@@ -62,10 +62,8 @@ class Sampler:
             return self._pooled(means, squares, Gillespie())
 
         def normal(i: int) -> Floats:
-            draw, laws = (
-                self.random.multivariate_normal,
-                zip(means[:, i], squares[:, i], strict=True),
-            )
+            draw = self.random.multivariate_normal
+            laws = zip(means[:, i], squares[:, i], strict=True)
             cells = np.stack([draw(*law, self.sizes[i], check_valid="ignore") for law in laws])
             return cells.round().clip(min=0)
 

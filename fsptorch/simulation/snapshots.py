@@ -13,7 +13,7 @@ from fsptorch.errors import InputError, LimitError
 from fsptorch.information.replicates import Replicates, as_replicates
 from fsptorch.model.batch import Batch, Theta
 from fsptorch.model.network import Model
-from fsptorch.model.values import as_whole
+from fsptorch.model.values import as_seed, as_whole
 from fsptorch.protocol.cells import Cells, Sample
 from fsptorch.protocol.experiment import Experiment, as_experiments
 from fsptorch.simulation.paths import Gillespie
@@ -49,24 +49,18 @@ def simulate(
             where that saves much work.
         device: Where to solve.
     """
-    experiments, count = (
-        as_experiments(experiment, model),
-        as_whole(1 if datasets is None else datasets, "datasets", 1),
-    )
-    method, days = (
-        method if isinstance(method, Gillespie) else as_method(method),
-        as_replicates(replicates),
-    )
+    experiments = as_experiments(experiment, model)
+    count = as_whole(1 if datasets is None else datasets, "datasets", 1)
+    method = method if isinstance(method, Gillespie) else as_method(method)
+    days = as_replicates(replicates)
     batch = Batch.of(model, theta, "cpu" if isinstance(method, Gillespie) else device)
     if len(batch) not in (1, count):
         raise InputError(
             f"theta holds {len(batch)} samples. Give datasets={len(batch)}, one for each."
         )
     _check(experiments, count)
-    random, found = (
-        np.random.default_rng(as_whole(seed, "seed", 0, 2**32 - 1)),
-        [list[Sample]() for _ in range(count)],
-    )
+    random = np.random.default_rng(as_seed(seed))
+    found = [list[Sample]() for _ in range(count)]
     for number, each in enumerate(experiments, 1):
         own = _varied(batch, days, count, random) if days else batch
         each.observe.check_values(own)

@@ -57,18 +57,12 @@ class Timeline:
         for begin, finish in pairwise(sorted({start, end, *(t for t in marks if start < t < end)})):
             own, stops = drive(begin, finish), np.array(experiment.times)
             fences = [each.fences for each in own.landmarks] if own.varies else []
-            fences.append(
-                np.linspace(
-                    begin,
-                    finish,
-                    2 + int(_LEAST_SPANS * own.varies * (finish - begin) / (end - start)),
-                )
-            )
+            inner = int(_LEAST_SPANS * (finish - begin) / (end - start)) if own.varies else 0
+            fences.append(np.linspace(begin, finish, 2 + inner))
             edges = _even(np.unique(np.concatenate([stops, *fences]).clip(begin, finish)), longest)
             edges = _straightened(own, edges) if own.varies and any(setup.model.timed) else edges
-            found = _coefficients(
-                own, _inside(own, np.stack([edges[:-1], edges[1:]], 1), [0, 1]).ravel()
-            )[1]
+            spans = np.stack([edges[:-1], edges[1:]], 1)
+            _, found = _coefficients(own, _inside(own, spans, [0, 1]).ravel())
             ends.append(edges[1:])
             values.append(found.reshape(len(samples), len(edges) - 1, 2, -1))
         return cls(program, np.concatenate([[start - wait], *ends]), np.concatenate(values, 1))
@@ -98,10 +92,8 @@ def _straightened(drive: Drive, edges: Floats) -> Floats:
     spans, typical = np.stack([edges[:-1], edges[1:]], 1), None
     while len(spans):
         _check(sum(map(len, done)))
-        scope, length = (
-            _scope(drive, _inside(drive, spans, [0, 0.25, 0.5, 0.75, 1]).ravel()),
-            np.diff(spans),
-        )
+        scope = _scope(drive, _inside(drive, spans, [0, 0.25, 0.5, 0.75, 1]).ravel())
+        length = np.diff(spans)
         rates = torch.cat([r + 0 * scope["t"] for r in model.evaluate(timed, scope | counts)], 1)
         values = rates.nan_to_num(0, 0, 0).numpy().reshape(len(drive.samples), len(spans), 5, -1)
         size, bend = np.abs(values).max(2), 2 * np.abs(np.diff(values, 2, 2)).max(2)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -230,3 +232,38 @@ def test_a_costly_start_goes_by_way_of_the_moments():
         starts=1,
     )
     assert found.theta["k"].item() == pytest.approx(TOTAL / 40, rel=1e-3)
+
+
+def test_a_large_model_gets_the_full_limits_whatever_the_error_says(monkeypatch):
+    monkeypatch.setattr("fsptorch.inference.fitting._MODEST_STATES", 10)
+    monkeypatch.setattr(ft.LimitError, "__str__", lambda _: "too large")
+    found = ft.fit(AT_REST, DATA, free=["k"], starts=1)
+    assert found.theta["k"].item() == pytest.approx(TOTAL / 40, rel=1e-3)
+
+
+def test_seconds_end_a_fit_by_the_clock_that_a_search_uses(monkeypatch):
+    options = {"free": ["k"], "starts": {"k": [3]}, "seconds": 1e-9}
+    assert not ft.fit(AT_REST, DATA, **options).converged
+    monkeypatch.setattr("fsptorch.progress.time", SimpleNamespace(monotonic=lambda: 0.0))
+    assert ft.fit(AT_REST, DATA, **options).converged
+
+
+@pytest.mark.parametrize("seconds", [0, -1])
+def test_seconds_must_be_positive(seconds):
+    with pytest.raises(ft.InputError, match="seconds must be positive"):
+        ft.fit(AT_REST, DATA, free=["k"], seconds=seconds)
+    with pytest.raises(ft.InputError, match="seconds must be positive"):
+        ft.sample_posterior(ft.fit(AT_REST, DATA, free=["k"], starts=1), seconds=seconds)
+
+
+def test_a_full_disk_leaves_the_earlier_draws(tmp_path, monkeypatch):
+    def full(self, path, engine):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    found = ft.sample_posterior(ft.fit(AT_REST, DATA, free=["k"], starts=1), 4, chains=2, warmup=0)
+    (tmp_path / "draws").write_text("whole")
+    monkeypatch.setattr(xr.DataTree, "to_netcdf", full)
+    with pytest.raises(ft.InputError, match="No space"):
+        found.save(tmp_path / "draws")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"]

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -81,3 +83,14 @@ def test_the_order_of_beliefs_does_not_matter():
 def test_a_bad_prior_is_named(make, message):
     with pytest.raises(ft.InputError, match=message):
         make()
+
+
+def test_threads_do_not_disturb_each_others_seeds():
+    prior = ft.Prior({"a": np.arange(1000.0), "b": dist.StudentT(3.0)})
+
+    def draws(seed):
+        return torch.stack(list(prior.sample(8, seed).values()))
+
+    with ThreadPoolExecutor(4) as pool:
+        together = torch.stack(list(pool.map(draws, range(200))))
+    assert torch.equal(together, torch.stack([draws(seed) for seed in range(200)]))

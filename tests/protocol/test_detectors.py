@@ -176,3 +176,8 @@ def test_a_plain_subclass_is_not_mistaken_for_another():
     experiments = [ft.Experiment([1], 1, {"X": Thinned(p)}) for p in (0.1, 0.9)]
     found = ft.fisher(ft.Model([" -> X; k"], {"k": 10}), experiments)
     assert found.ravel().tolist() == pytest.approx([1, 9], rel=1e-4)
+
+
+def test_a_setting_out_of_range_is_named_even_in_a_list():
+    with pytest.raises(ft.InputError, match="from 0 to 1, not 2"):
+        ft.Binomial([2])

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -59,3 +61,23 @@ def test_shared_times_and_prefixes_are_solved_once():
 def test_a_bad_experiment_is_named(arguments, message):
     with pytest.raises(ft.InputError, match=message):
         ft.fisher(MODEL, ft.Experiment(**{"times": [1], "observe": ["X"]} | arguments))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ft.Experiment(range(10**12)),
+        lambda: ft.Experiment(range(10**30)),
+        lambda: ft.Experiment(np.broadcast_to(1, 10**12)),
+        lambda: ft.Experiment([0] * (10**6 + 1)),
+        lambda: ft.Ramp(enumerate(itertools.repeat(1))),
+        lambda: ft.solve(MODEL, ft.Experiment([1]), {"k": range(10**12)}),
+    ],
+)
+def test_too_many_numbers_are_refused_before_they_are_copied(make):
+    with pytest.raises(ft.LimitError, match="limit of 1,000,000 numbers"):
+        make()
+
+
+def test_as_many_times_as_the_limit_are_taken():
+    assert len(ft.Experiment(range(10**6)).times) == 10**6

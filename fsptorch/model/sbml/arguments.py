@@ -32,13 +32,8 @@ def completed(draft: Draft) -> dict[str, Any]:
             timed.append((*time_of(draft, event), place, event))
     for when, text, place, event in sorted(timed, key=lambda each: each[0]):
         with located(place):
-            add_event(
-                draft,
-                when,
-                text,
-                event,
-                [e for t, _, _, e in timed if t == when and e is not event],
-            )
+            together = [other for t, _, _, other in timed if t == when and other is not event]
+            add_event(draft, when, text, event, together)
     draft.definitions |= {name(r): draft.laws[r] for r in draft.symbols.reactions_read}
     own = {
         key: getattr(draft, key)

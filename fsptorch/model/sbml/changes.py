@@ -26,15 +26,10 @@ def arguments(document: Any, molecules: float | None, changes: Mapping[str, Any]
     found = completed(draft)
     for name in sorted(draft.written_in & (named - {*given["parameters"]})):
         raise InputError(f'an event sets a species by "{name}", so that can only be a parameter.')
-    _keep_names(
-        found,
-        {
-            n: first
-            for n, first in draft.before.items()
-            if n in named or first in found["parameters"]
-        },
-        draft,
-    )
+    kept = {
+        n: first for n, first in draft.before.items() if n in named or first in found["parameters"]
+    }
+    _keep_names(found, kept, draft)
     known = [name for kind in _KINDS for name in found[kind]]
     formulas = [*map(as_expression, [*given["definitions"].values(), *given["odes"].values()])]
     formulas += [

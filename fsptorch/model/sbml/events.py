@@ -28,10 +28,8 @@ def time_of(draft: Draft, event: Any) -> tuple[float, str]:
         )
     if event.isSetDelay():
         raise InputError("a delay is not supported. Add it to the trigger's time.")
-    when, strict = (
-        draft.symbols.number(text),
-        trigger.getType() in (sb.AST_RELATIONAL_GT, sb.AST_RELATIONAL_LT),
-    )
+    when = draft.symbols.number(text)
+    strict = trigger.getType() in (sb.AST_RELATIONAL_GT, sb.AST_RELATIONAL_LT)
     if when <= 0 and event.getTrigger().getInitialValue() and not (when == 0 and strict):
         raise InputError(
             "it never happens, since its trigger is true from before the start. Use time > 0."
@@ -75,10 +73,8 @@ def add_event(draft: Draft, when: float, time: str, event: Any, together: list[A
 def _of_counts(draft: Draft, text: str, when: float, time: str) -> str:
     """A formula for an event, with the values of all that it reads but counts written in."""
     values = {"t": repr(when)}
-    for name in {*Expression(f"{text} + {time}").names} - {
-        "t",
-        *map(draft.symbols.name, draft.counts),
-    }:
+    counts = map(draft.symbols.name, draft.counts)
+    for name in {*Expression(f"{text} + {time}").names} - {"t", *counts}:
         if not draft.fixed(name):
             raise InputError(
                 f'it sets a species from "{name}", which varies. Use species and constants.'

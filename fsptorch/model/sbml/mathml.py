@@ -155,14 +155,11 @@ def split(
             else:
                 ahead.append("-" * (sign < 0) + written(term, symbol))
         return (f"({' + '.join(ahead) or 0})", f"({' + '.join(back)})") if back else None
-    for i, part in enumerate(
-        parts if kind == sb.AST_TIMES else parts[:1] * (kind == sb.AST_DIVIDE)
-    ):
+    factors = {sb.AST_TIMES: parts, sb.AST_DIVIDE: parts[:1]}.get(kind, [])
+    for i, part in enumerate(factors):
         if halves := split(part, backward, symbol):
-            texts, join = (
-                [written(each, symbol) for each in parts],
-                " * " if kind == sb.AST_TIMES else " / ",
-            )
+            texts = [written(each, symbol) for each in parts]
+            join = " * " if kind == sb.AST_TIMES else " / "
             one, other = (f"({join.join([*texts[:i], half, *texts[i + 1 :]])})" for half in halves)
             return one, other
     return None

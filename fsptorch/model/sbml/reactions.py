@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from itertools import product
+from itertools import accumulate, product
 from typing import Any
 
 import torch
@@ -44,9 +44,8 @@ def reactions_of(draft: Draft, reaction: Any) -> list[str]:
     ways = [(left, right, whole)]
     if reaction.getReversible():
         plain = _without_rules(draft, tree)
-        made = {each.getSpecies() for each in reaction.getListOfProducts()} - {*left} | {
-            *(right - left)
-        }
+        products = {each.getSpecies() for each in reaction.getListOfProducts()}
+        made = (products - {*left}) | {*(right - left)}
         halves = mathml.split(
             plain, lambda term: not made or bool(mathml.names_in(term) & made), symbol
         )
@@ -83,11 +82,9 @@ def _scheme(draft: Draft, side: Counter[str]) -> str:
 def _side(draft: Draft, references: Any) -> Counter[str]:
     counts: Counter[str] = Counter()
     for reference in references:
-        species, own, amount = (
-            reference.getSpecies(),
-            reference.getId(),
-            reference.getStoichiometry(),
-        )
+        species = reference.getSpecies()
+        own = reference.getId()
+        amount = reference.getStoichiometry()
         if not draft.model.getSpecies(species):
             raise InputError(f'it names the species "{species}", which is not declared.')
         formula = (
@@ -134,12 +131,12 @@ def _probe(draft: Draft, text: str, used: Counter[str], species: list[str], part
     if not draft.symbols.reactions_read & {*Expression(text).names}:
         rate = Expression(text)(lookup) + 0 * points[:, 0]
         starved = sum((counts[draft.symbols.name(s)] == 0 for s in used), points[:, 0] < 0)
-        # A law that is kept whole may stop at a limit, as k * (3 - X) does. A solve checks it.
-        if (
-            (rate < 0) | rate.isnan() | (starved * rate != 0)
-            if parted
-            else (rate < 0) & (points.amax(1) < 2)
-        ).any():
+        if parted:
+            wrong = (rate < 0) | rate.isnan() | (starved * rate != 0)
+        else:
+            # A law that is kept whole may stop at a limit, as k * (3 - X) does. A solve checks it.
+            wrong = (rate < 0) & (points.amax(1) < 2)
+        if wrong.any():
             raise InputError(
                 "its law is reversible, but cannot be split into a forward and a backward "
                 "propensity. Write it as two irreversible reactions."
@@ -148,5 +145,5 @@ def _probe(draft: Draft, text: str, used: Counter[str], species: list[str], part
 
 def _bare(text: str) -> str:
     """Without the brackets around the whole."""
-    depths = [text[:i].count("(") - text[:i].count(")") for i in range(1, len(text))]
+    depths = accumulate((character == "(") - (character == ")") for character in text[:-1])
     return text[1:-1] if text.startswith("(") and min(depths) > 0 else text
