@@ -172,10 +172,8 @@ def plot_ellipse(
         ax: Where to draw.
         style: For matplotlib's `plot`.
     """
-    matrices, ax = (
-        as_tensor(information, "information", graph=True).detach().cpu(),
-        given_or_new(ax),
-    )
+    matrices = as_tensor(information, "information", graph=True).detach().cpu()
+    ax = given_or_new(ax)
     if matrices.shape[-2:] != (len(free),) * 2 or len(pair) != 2:
         raise InputError("give matrices with a row for each name in `free`, and a pair of those.")
     rows = [list(free).index(as_selection(n, "pair", "parameter", free)[0]) for n in pair]

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch import distributions as dist
 
-from fsptorch.app.measured import read_fit
+from fsptorch.app.saved import read_fit
 from fsptorch.engine.operator import Floats
 from fsptorch.errors import InputError, located, unknown
 from fsptorch.model.prior import Prior, lognormal
@@ -81,10 +81,10 @@ def _law(given: Mapping[str, Any]) -> dist.Distribution:
     values = {key: as_tensor(value, key) for key, value in given.items() if key != "distribution"}
     for key in values:
         if key not in wanted:
-            other = f" For another law than {name}, add `distribution`." * (
-                "distribution" not in given
+            hint = f" For another law than {name}, add `distribution`."
+            raise InputError(
+                unknown("key", key, wanted) + ("" if "distribution" in given else hint)
             )
-            raise InputError(unknown("key", key, wanted) + other)
         if not values[key].isfinite().all():
             raise InputError(f"{key} must be finite.")
     for key, parameter in wanted.items():

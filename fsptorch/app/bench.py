@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from fsptorch.app.axes import BLUE, ORANGE
+from fsptorch.app.axes import BLUE, ORANGE, plain
 from fsptorch.app.plots import time_label
 from fsptorch.app.report import Passage, Pictures
 from fsptorch.app.result import described, framed
@@ -128,7 +128,10 @@ def _timeline(study: Study, schedule: Schedule) -> list[Figure]:
                 each.times, each.cells, f"C{number}", basefmt=" ", label=" and ".join(each.observe)
             )
         bottom.set(
-            xlabel=_time(study), ylabel="cells", xlim=(-0.03 * end, 1.03 * end), ylim=(0, None)
+            xlabel=plain(_time(study)),
+            ylabel="cells",
+            xlim=(-0.03 * end, 1.03 * end),
+            ylim=(0, None),
         )
         figure.legend(loc="outside upper right", ncols=len(own), frameon=False)
         figure.suptitle(f"Experiment {culture}" * (max(schedule.cultures) > 1))
@@ -139,7 +142,7 @@ def _timeline(study: Study, schedule: Schedule) -> list[Figure]:
 def _curves(study: Study, schedule: Schedule) -> list[Figure]:
     assert schedule.curves
     (times, curves), figure = schedule.curves, Figure((9, 4), layout="constrained")
-    panel = figure.add_subplot(xlabel=_time(study), ylabel=schedule.label)
+    panel = figure.add_subplot(xlabel=plain(_time(study)), ylabel=schedule.label)
     panel.plot(times, curves.T, color=BLUE, linewidth=1)
     panel.plot(times[np.nanargmax(curves, 1)], np.nanmax(curves, 1), "o", color=ORANGE)
     return [figure]

@@ -121,7 +121,7 @@ def simulate(
     device: _Device = "auto",
 ) -> None:
     """Write a table of cells that the best experiment might give."""
-    from fsptorch.app.run_trials import run_simulate
+    from fsptorch.app.run_simulate import run_simulate
 
     run_simulate(study, out, design, fit, seed, device)
 
@@ -136,7 +136,7 @@ def validate(
     device: _Device = "auto",
 ) -> None:
     """Simulate the best experiment many times, refit, and compare with what was promised."""
-    from fsptorch.app.run_trials import run_validate
+    from fsptorch.app.run_validate import run_validate
 
     run_validate(study, out, design, fit, seed, device)
 

@@ -1,4 +1,4 @@
-"""A study's experiments: templates whose numbers may be expressions in the grid variables."""
+"""What a study offers: a lab, a plate, or experiments written in terms of grid variables."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import ValidationError
 
-from fsptorch.app.schema import ExperimentSection, RangeSection, explain
+from fsptorch.app.schema import ExperimentSection, RangeSection, StudyFile, built
 from fsptorch.app.signals import Formula, read_signal
-from fsptorch.app.views import read_view
+from fsptorch.app.views import read_view, read_views
 from fsptorch.design.space import MAX_DESIGNS, Grid, Space, check_size
 from fsptorch.errors import InputError, located
 from fsptorch.model.expression import Expression
 from fsptorch.model.values import as_mapping, as_number, as_numbers, as_whole
+from fsptorch.planning.lab import Flashes, Lab, Plate, Switch
 from fsptorch.protocol.experiment import Experiment
 
+JUST_ONE = "say what can be run with just one of [experiment], [lab] and [plate]."
 
-class Template:
+
+class _Template:
     """An experiment for each setting of the grid variables.
 
     Attributes:
@@ -72,9 +74,40 @@ class Template:
         return lambda settings: value(*[settings[name] for name in expression.names])
 
 
-def design_space(
-    sections: Sequence[ExperimentSection], grid: Mapping[str, Any], folder: Path
-) -> Space:
+def read_experiment(section: ExperimentSection, folder: Path) -> Experiment:
+    """One that uses no grid variable."""
+    return _Template(section, [], folder)()
+
+
+def read_designs(file: StudyFile, folder: Path) -> Space | Lab | Plate | None:
+    """[experiment], [lab] or [plate], if there is one."""
+    ways = sum(map(bool, [file.experiment, file.lab, file.plate]))
+    if ways > 1:
+        raise InputError(JUST_ONE)
+    if not ways:
+        return None
+    if file.experiment:
+        if file.search:
+            raise InputError("[search] needs a [lab] or a [plate], in place of [experiment].")
+        return _space(file.experiment, file.design.grid, folder)
+    if file.design.grid or file.design.choose != 1:
+        raise InputError("design: `grid` and `choose` go with [experiment]. Remove them.")
+    if file.plate:
+        settings = file.plate.model_dump()
+        with located("plate"):
+            settings["observe"] = read_views(file.plate.observe, folder)
+            return Plate(**settings)
+    assert file.lab
+    settings = file.lab.model_dump(exclude_none=True)
+    for name, given in file.lab.inputs.items():
+        with located(f"lab.inputs.{name}"):
+            settings["inputs"][name] = built(Flashes if "half_life" in given else Switch, given)
+    with located("lab"):
+        settings["observe"] = read_views(file.lab.observe, folder)
+        return Lab(**settings)
+
+
+def _space(sections: Sequence[ExperimentSection], grid: Mapping[str, Any], folder: Path) -> Space:
     """Each experiment at every combination of the grid variables that it uses."""
     axes, templates = {}, {}
     for name, given in as_mapping(grid, "design.grid").items():
@@ -85,7 +118,7 @@ def design_space(
         with located(name):
             if name in templates:
                 raise InputError("two experiments have this name.")
-            templates[name] = Template(section, list(axes), folder)
+            templates[name] = _Template(section, list(axes), folder)
     for name in axes:
         if not any(name in template.variables for template in templates.values()):
             raise InputError(f'design.grid: no experiment uses "{name}". Use it, or remove it.')
@@ -105,10 +138,7 @@ def design_space(
 def _axis(given: Any) -> list[float]:
     if not isinstance(given, dict):
         return list(dict.fromkeys(as_numbers(given, "the values")))
-    try:
-        span = RangeSection.model_validate(given)
-    except ValidationError as error:
-        raise explain(error) from None
+    span = RangeSection.checked(given)
     if (span.step is None) == (span.count is None) or (span.log and span.count is None):
         raise InputError("give either step or count; log needs count.")
     if not (isfinite(span.stop - span.start) and span.start <= span.stop):

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from fsptorch.app import plots
 from fsptorch.app.axes import BLUE, ORANGE, heading, plot_match, plot_profile
-from fsptorch.app.measured import written_prior
 from fsptorch.app.report import Passage, Pictures
+from fsptorch.app.saved import written_prior
 from fsptorch.app.study import Study
 from fsptorch.inference.adequacy import Adequacy
 from fsptorch.inference.estimate import Fit
@@ -40,8 +40,8 @@ class Fitted:
         found = {
             "Fisher": self.fit.ranges,
             "profile": {n: p.range for n, p in self.profiles.items()},
+            "posterior": self.posterior.ranges if self.posterior else {},
         }
-        found["posterior"] = self.posterior.ranges if self.posterior else {}
         return {way: ranges for way, ranges in found.items() if ranges}
 
     def content(self) -> dict[str, Any]:
@@ -156,20 +156,14 @@ class Fitted:
         if self.profiles:
             caption = "The best fit with one parameter held. The 95% range lies under the line."
             found.append(Pictures("Profile likelihoods", caption, self._profiles))
-        points = None
+        points, caption = None, "As fold changes from the fitted values."
         if self.posterior:
             draws = np.stack([own.ravel() for own in self.posterior.draws.values()], 1)
             points = np.log(draws[:: 1 + len(draws) // 400]) - self.fit.normal[0]
+            caption += " Dots are posterior draws."
         known = {"Fisher's 95% region": self.fit.precision[None]}
-        caption = "As fold changes from the fitted values." + " Dots are posterior draws." * bool(
-            self.posterior
-        )
-        return [
-            *found,
-            Pictures(
-                "Pairs of parameters", caption, partial(plots.pairs, known, self.fit.free, points)
-            ),
-        ]
+        draw = partial(plots.pairs, known, self.fit.free, points)
+        return [*found, Pictures("Pairs of parameters", caption, draw)]
 
     def _distributions(self) -> list[Figure]:
         worst = sorted(self.adequacy.matches, key=lambda match: -match.misfit)[:_MOST_SAMPLES]
@@ -216,13 +210,11 @@ def _span(ends: tuple[float, float] | None) -> str:
     if ends is None:
         return ""
     low, high = ends
-    if low == 0 or high == math.inf or high > 1e12 * low:
-        return (
-            f"above {low:.3g}"
-            if low > 0 and high == math.inf
-            else f"below {high:.3g}"
-            if low == 0 and high < math.inf
-            else "unknown"
-        )
+    if low > 0 and high == math.inf:
+        return f"above {low:.3g}"
+    if low == 0 and high < math.inf:
+        return f"below {high:.3g}"
+    if low == 0 or high > 1e12 * low:
+        return "unknown"
     digits = max(3, 2 - math.floor(math.log10(max(high / low - 1, 1e-9))))
     return f"{low:.{digits}g} to {high:.{digits}g}"

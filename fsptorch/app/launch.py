@@ -1,10 +1,13 @@
 """The device and the processes of a run of the command."""
 
+import atexit
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -45,7 +48,9 @@ def alone(name: str) -> Launch:
 
 
 def _named(name: str) -> str:
-    return name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    if name != "auto":
+        return name
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @contextmanager
@@ -63,8 +68,13 @@ def launch(name: str) -> Iterator[Launch]:
     # Gloo carries the messages even between GPUs: it notices a lost process at once.
     # So a process that is only slow may be waited for.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    # Optimisers import this, and its default arguments would then hold the group for good.
+    import_module("torch.distributed.nn")
     dist.init_process_group(backend, timeout=timedelta(days=1))
     try:
         yield Launch(device, dist.group.WORLD)
     finally:
         dist.destroy_process_group()
+        # Gloo's threads end only when the group is freed, and one that outlives the interpreter
+        # can abort it. An error's traceback holds the group in a cycle.
+        atexit.register(gc.collect)

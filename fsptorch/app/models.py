@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fsptorch.app.beliefs import read_start
-from fsptorch.app.schema import ModelSection
-from fsptorch.app.views import built
+from fsptorch.app.schema import ModelSection, built
 from fsptorch.errors import InputError, located
 from fsptorch.model.extrinsic import CIR, Static
 from fsptorch.model.network import Model
@@ -49,10 +48,8 @@ def _made(section: ModelSection, folder: Path, arguments: dict[str, Any], start:
         if section.molecules is not None:
             raise InputError("`molecules` goes with `sbml` or `antimony`. Remove it.")
         return Model(section.reactions, **arguments, initial=start)
-    source, read = (
-        section.sbml or section.antimony or "",
-        Model.from_sbml if section.sbml else Model.from_antimony,
-    )
+    source = section.sbml or section.antimony or ""
+    read = Model.from_sbml if section.sbml else Model.from_antimony
     written = "->" in source or "=>" in source
     with located("antimony" if written else source):
         given = {key: value for key, value in arguments.items() if value}

@@ -48,7 +48,8 @@ def check(folder: Path, command: str) -> None:
     with _writing(folder):
         TemporaryDirectory(dir=next(p for p in (folder, *folder.parents) if p.exists())).cleanup()
     with suppress(OSError, ValueError, KeyError, TypeError):
-        if json.loads((folder / "result.json").read_bytes())["command"] == "fit" != command:
+        earlier = json.loads((folder / "result.json").read_bytes())["command"]
+        if earlier == "fit" and command != "fit":
             raise InputError(f"{folder} holds a fit, which this would replace. Give another --out.")
 
 

@@ -23,7 +23,6 @@ from fsptorch.protocol.tree import Tree
 from fsptorch.solving import solve
 
 _TRIAL_WORK = 1e9
-_PARTS = "species", "reactions", "parameters"
 _STEPS = 25  # Of a usual fit.
 
 
@@ -37,10 +36,8 @@ def run_check(path: Path, device: str) -> None:
             study = replace(
                 study, method=replace(method, max_work=min(method.max_work, _TRIAL_WORK))
             )
-        counts = zip(
-            map(len, [model.species, model.reactions, model.parameters]), _PARTS, strict=True
-        )
-        sizes = ", ".join(f"{count} {what}" for count, what in counts)
+        parts = "species", "reactions", "parameters"
+        sizes = ", ".join(f"{len(getattr(model, part))} {part}" for part in parts)
         notes = [line.strip() for line in repr(model).splitlines()[1:]]
         notes += [f"Inputs: {', '.join(model.inputs)}."] * bool(model.inputs)
         notes.append(f"Cells start {'at rest' if model.stationary else 'from the given counts'}.")
@@ -69,23 +66,16 @@ def _design(study: Study, device: torch.device, lines: list[str]) -> None:
         experiments = as_experiments(offered, study.model)
         lines.append(f"{len(experiments):,} design(s).")
     elif isinstance(offered, Lab):
-        experiments = [
-            Experiment(
-                [offered.horizon],
-                1,
-                offered.observe[0],
-                {n: max(own.levels) for n, own in offered.inputs.items()},
-            )
-        ]
+        levels = {name: max(own.levels) for name, own in offered.inputs.items()}
+        experiments = [Experiment([offered.horizon], 1, offered.observe[0], levels)]
     else:
         doses = {name: max(own) for name, own in offered.doses.items()}
         experiments = [offered.well(offered.observe[0], max(offered.times), **doses)]
     trial = experiments[len(experiments) // 2]
     options: dict[str, Any] = {"method": study.method, "device": device}
     seconds = _timed(lambda: fisher(study.model, trial, free=question.free, **options))
-    lines.append(
-        f"One experiment: {repr(solve(study.model, trial, **options)).splitlines()[1].strip()}."
-    )
+    evidence = repr(solve(study.model, trial, **options)).splitlines()[1].strip()
+    lines.append(f"One experiment: {evidence}.")
     if isinstance(offered, Lab):
         limit = (study.file.search and study.file.search.seconds) or SECONDS
         lines.append(f"The search takes about {_in_words(limit + 4 * samples * seconds)}.")
@@ -106,9 +96,8 @@ def _fit(study: Study, device: torch.device, lines: list[str]) -> None:
     seconds = _timed(lambda: fit(study.model, study.data, study.prior, **options))
     starts, chains = study.file.fit.starts, study.file.posterior
     points = _STEPS * (starts if isinstance(starts, int) else 8)
-    points += (
-        chains and (chains.chains or 8) * ((chains.draws or 250) + (chains.warmup or 100))
-    ) or 0
+    if chains:
+        points += (chains.chains or 8) * ((chains.draws or 250) + (chains.warmup or 100))
     seconds = 5 + 0.7 * seconds * points / torch.get_num_threads()
     lines.append(f"`fsptorch fit` takes about {_in_words(seconds)}.")
 

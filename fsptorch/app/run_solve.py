@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fsptorch.app import output, plots
-from fsptorch.app.axes import plot_distribution, plot_mean
+from fsptorch.app.axes import plain, plot_distribution, plot_mean
 from fsptorch.app.launch import alone
 from fsptorch.app.report import Passage, Pictures
 from fsptorch.app.study import Study
@@ -59,10 +59,10 @@ def run_solve(path: Path, out: Path, fit: Path | None, device: str) -> None:
 
 
 def _figures(solution: Any, names: list[str], unit: str | None) -> list[Figure]:
-    whole = isinstance(solution, Solution)
-    figure, panels = plots.panels(len(names) * (1 + whole), 2, 4.5)
+    each = 2 if isinstance(solution, Solution) else 1  # Moments give no distribution.
+    figure, panels = plots.panels(each * len(names), 2, 4.5)
     for i, name in enumerate(names):
-        plot_mean(solution, name, panels[i * (1 + whole)]).set_xlabel(plots.time_label(unit))
-        if whole:
-            plot_distribution(solution, name, panels[2 * i + 1])
+        plot_mean(solution, name, panels[each * i]).set_xlabel(plain(plots.time_label(unit)))
+        if each == 2:
+            plot_distribution(solution, name, panels[each * i + 1])
     return [figure]

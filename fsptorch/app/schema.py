@@ -1,8 +1,9 @@
 """The keys of a study file. Their values are checked by the objects that they go to."""
 
 import tomllib
+from dataclasses import MISSING, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
@@ -17,7 +18,10 @@ _Texts = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str
 class Section(BaseModel):
     """A TOML table that takes no other keys than its fields."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
+    # By default, an infinity in a field of any type would be dumped as None.
+    model_config = ConfigDict(
+        extra="forbid", strict=True, defer_build=True, ser_json_inf_nan="constants"
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -26,6 +30,14 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 raise ValueError(unknown("key", key, cls.model_fields))
         return table
+
+    @classmethod
+    def checked(cls, table: Any) -> Self:
+        """From a user's table. The first thing that is wrong is raised, with its place."""
+        try:
+            return cls.model_validate(table)
+        except ValidationError as error:
+            raise _explained(error) from None
 
 
 class ExtrinsicSection(Section):
@@ -238,8 +250,18 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"this is not valid TOML: {error}.") from None
 
 
-def explain(error: ValidationError) -> InputError:
-    """The first thing that is wrong, with its place."""
+def built(kind: Any, settings: dict[str, Any]) -> Any:
+    """A dataclass from a table. A setting that would be ignored is refused."""
+    known = {field.name: field for field in fields(kind) if field.init}
+    for key in sorted(settings.keys() - known.keys()):
+        raise InputError(f"{kind.__name__} takes no `{key}`: {unknown('key', key, known)}")
+    for key, field in known.items():
+        if key not in settings and field.default is field.default_factory is MISSING:
+            raise InputError(f"{kind.__name__} needs `{key}`.")
+    return kind(**settings)
+
+
+def _explained(error: ValidationError) -> InputError:
     first = error.errors()[0]
     place = "".join(f" {key + 1}" if isinstance(key, int) else f".{key}" for key in first["loc"])
     if first["type"] == "value_error":

@@ -60,7 +60,8 @@ def in_words(name: str, signal: Signal, when: Callable[[float], str]) -> str:
             f"one every {period:.6g} from {when(start)}"
         )
     points = [f"to {v:.6g} at {when(t)}" for t, v in zip(signal.times, signal.values, strict=True)]
-    points[4:-1] = ["…"] if len(points) > 12 else points[4:-1]
+    if len(points) > 12:
+        points[4:-1] = ["…"]
     if isinstance(signal, Decaying):
         points.append(f"letting it decay with a half-life of {written(signal)['half_life']:.6g}")
     return f"{'Ramp' if isinstance(signal, Ramp) else 'Set'} {name} {', '.join(points)}"

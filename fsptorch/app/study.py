@@ -6,22 +6,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from fsptorch.app.beliefs import read_prior
-from fsptorch.app.designs import Template, design_space
-from fsptorch.app.measured import read_data, read_fit
+from fsptorch.app.designs import JUST_ONE, read_designs, read_experiment
+from fsptorch.app.measured import read_data
 from fsptorch.app.models import read_model
+from fsptorch.app.saved import read_fit
 from fsptorch.app.schema import (
     DataSection,
     DesignSection,
     MethodSection,
     SearchSection,
     StudyFile,
-    explain,
+    built,
     read_toml,
 )
-from fsptorch.app.views import built, read_views
 from fsptorch.design.question import Question
 from fsptorch.design.rank import rank
 from fsptorch.design.ranking import MAX_EXPERIMENTS, Ranking
@@ -40,13 +38,12 @@ from fsptorch.model.prior import Prior
 from fsptorch.model.values import as_whole
 from fsptorch.moments.method import LNA, Gaussian, SampleMoments
 from fsptorch.planning.find import search
-from fsptorch.planning.lab import Flashes, Lab, Plate, Switch
+from fsptorch.planning.lab import Lab, Plate
 from fsptorch.planning.schedule import Schedule
 from fsptorch.planning.strategies import Annealing, Sequential
 from fsptorch.protocol.cells import Cells
 from fsptorch.protocol.experiment import Experiment
 
-_JUST_ONE = "say what can be run with just one of [experiment], [lab] and [plate]."
 _MOST_LISTED = 24
 
 
@@ -74,10 +71,7 @@ class Study:
     @classmethod
     def read(cls, path: Path, seed: int | None = None, samples: int | None = None) -> "Study":
         """Read and check the file. Paths in it start from its folder. The arguments override it."""
-        try:
-            file = StudyFile.model_validate(read_toml(path))
-        except ValidationError as error:
-            raise explain(error) from None
+        file = StudyFile.checked(read_toml(path))
         file.seed = file.seed if seed is None else seed
         file.design.samples = file.design.samples if samples is None else samples
         with located("model"):
@@ -88,11 +82,11 @@ class Study:
         with located("method"):
             method = _method(file.method)
         with located("earlier"):
-            earlier = [Template(section, [], path.parent)() for section in file.earlier]
+            earlier = [read_experiment(section, path.parent) for section in file.earlier]
         prior = read_prior(file.prior, list(model.parameters), path.parent)
         with located("replicates"):
             days = Replicates(**file.replicates.model_dump()) if file.replicates else None
-        title, offered = file.title or path.name, _designs(file, path.parent)
+        title, offered = file.title or path.name, read_designs(file, path.parent)
         return cls(
             title, file, model, prior, offered, earlier, criterion, method, days, path.parent
         )
@@ -101,11 +95,17 @@ class Study:
     def designs(self) -> Space | Lab | Plate:
         """What can be run."""
         if self.offered is None:
-            raise InputError(_JUST_ONE)
-        for section in [*self.file.experiment, *self.file.earlier]:
-            if section.cells is None:
-                raise InputError(f"{section.name or 'experiment'}.cells: this is missing. Add it.")
+            raise InputError(JUST_ONE)
+        for table, sections in ("experiment", self.file.experiment), ("earlier", self.file.earlier):
+            for section in sections:
+                if section.cells is None:
+                    raise InputError(f"{section.name or table}.cells: this is missing. Add it.")
         return self.offered
+
+    @property
+    def free(self) -> list[str] | None:
+        """The parameters that a design is to tell of; None for all."""
+        return self.file.design.free or self.file.fit.free
 
     @cached_property
     def data(self) -> list[Cells]:
@@ -133,13 +133,12 @@ class Study:
         prior, result = read_fit(folder)
         if result["table"]:  # It was named on the command line.
             self.file.data = [DataSection.model_validate(each) for each in result["study"]["data"]]
-        then, now = map(
-            _fitted_part, (result["study"], self.file.model_dump(exclude_none=True, mode="json"))
-        )
+        then = _fitted_part(result["study"])
+        now = _fitted_part(self.file.model_dump(exclude_none=True, mode="json"))
+        changed = [key for key in now if then[key] != now[key]]
         cells = sorted(sample.fingerprint for each in self.data for sample in each.samples)
-        changed = [key for key in now if then[key] != now[key]] + ["data"] * (
-            cells != result["cells"]
-        )
+        if cells != result["cells"]:
+            changed.append("data")
         if changed and self.file.data:
             raise InputError(
                 f"the fit in {folder} had another [{changed[0]}]. Run `fsptorch fit` again."
@@ -163,17 +162,13 @@ class Study:
 
     def _arguments(self) -> dict[str, Any]:
         shared = self.file.design.model_dump(include={"log", "add_prior", "samples"})
-        names = "prior", "criterion", "earlier", "method", "replicates"
-        own = {name: getattr(self, name) for name in names}
-        return (
-            shared
-            | own
-            | {"seed": self.file.seed, "free": self.file.design.free or self.file.fit.free}
-        )
+        names = "prior", "criterion", "free", "earlier", "method", "replicates"
+        return shared | {name: getattr(self, name) for name in names} | {"seed": self.file.seed}
 
     def question(self) -> Question:
         """What is asked of a design, checked."""
-        return Question.of(self.model, **self._arguments(), ranks=isinstance(self.designs, Space))
+        listed = isinstance(self.designs, Space)
+        return Question.of(self.model, **self._arguments(), for_rank=listed)
 
     def rank(self, **options: Any) -> Ranking:
         """Score the listed designs. The options are further arguments of `rank`."""
@@ -196,32 +191,6 @@ def _fitted_part(tables: dict[str, Any]) -> dict[str, Any]:
     part["data"] = [each | {"file": ""} for each in tables["data"]]
     part["fit"] = [tables["fit"].get(key) for key in ("free", "bounds", "outliers")]
     return json.loads(json.dumps(part), parse_constant=str)
-
-
-def _designs(file: StudyFile, folder: Path) -> Space | Lab | Plate | None:
-    ways = sum(map(bool, [file.experiment, file.lab, file.plate]))
-    if ways > 1:
-        raise InputError(_JUST_ONE)
-    if not ways:
-        return None
-    if file.experiment:
-        if file.search:
-            raise InputError("[search] needs a [lab] or a [plate], in place of [experiment].")
-        return design_space(file.experiment, file.design.grid, folder)
-    if file.design.grid or file.design.choose != 1:
-        raise InputError("design: `grid` and `choose` go with [experiment]. Remove them.")
-    if file.plate:
-        with located("plate"):
-            return Plate(
-                **file.plate.model_dump() | {"observe": read_views(file.plate.observe, folder)}
-            )
-    assert file.lab
-    settings = file.lab.model_dump(exclude_none=True)
-    for name, given in file.lab.inputs.items():
-        with located(f"lab.inputs.{name}"):
-            settings["inputs"][name] = built(Flashes if "half_life" in given else Switch, given)
-    with located("lab"):
-        return Lab(**settings | {"observe": read_views(file.lab.observe, folder)})
 
 
 def _criterion(section: DesignSection) -> Criterion:

@@ -1,9 +1,10 @@
 """What is observed, and its detectors, as a study file writes them."""
 
-from dataclasses import MISSING, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from fsptorch.app.schema import built
 from fsptorch.errors import InputError, located, unknown
 from fsptorch.protocol.columns import rows_with
 from fsptorch.protocol.detectors import (
@@ -33,7 +34,7 @@ def read_view(given: Any, folder: Path) -> View:
     return View.of(chains)
 
 
-def read_views(given: Any, folder: Path) -> Any:
+def read_views(given: Any, folder: Path) -> list[View]:
     """Likewise, or a list of those."""
     several = isinstance(given, list) and any(isinstance(each, list | dict) for each in given)
     return [read_view(each, folder) for each in (given if several else [given])]
@@ -44,17 +45,6 @@ def written_view(view: View) -> Any:
     if not any(view.chains):
         return list(view)
     return {name: [*map(_written, chain)] for name, chain in view.by_name().items()}
-
-
-def built(kind: Any, settings: dict[str, Any]) -> Any:
-    """A dataclass from a table. A setting that would be ignored is refused."""
-    known = {field.name: field for field in fields(kind) if field.init}
-    for key in sorted(settings.keys() - known.keys()):
-        raise InputError(f"{kind.__name__} takes no `{key}`: {unknown('key', key, known)}")
-    for key, field in known.items():
-        if key not in settings and field.default is field.default_factory is MISSING:
-            raise InputError(f"{kind.__name__} needs `{key}`.")
-    return kind(**settings)
 
 
 def _detector(given: Any, folder: Path) -> Detector:
@@ -87,5 +77,5 @@ def _control(given: dict[str, Any], folder: Path) -> Any:
 
 def _written(detector: Detector) -> dict[str, Any]:
     settings = {f.name: getattr(detector, f.name) for f in fields(detector) if f.init}
-    plain = {key: getattr(value, "tolist", lambda v=value: v)() for key, value in settings.items()}
+    plain = {key: v.tolist() if hasattr(v, "tolist") else v for key, v in settings.items()}
     return {"detector": type(detector).__name__} | {k: v for k, v in plain.items() if v != ()}

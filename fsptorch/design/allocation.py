@@ -59,10 +59,10 @@ def allocate(objective: Objective, purse: Purse) -> tuple[Floats, float | None]:
         return amounts, None
     with torch.enable_grad():
         at = objective.base.new_tensor(relaxed).requires_grad_()
-        top = criterion.score(objective.merit_of(_total(objective, at[None]) + objective.ridge))[0]
+        top = criterion.score(objective.merit_of(_total(objective, at) + objective.ridge))[0]
         slope = torch.autograd.grad(top, at)[0].cpu().numpy()
     ceiling = top.detach() + float(slope @ (purse.best_for(slope) - relaxed))
-    score = criterion.score(objective.merit_of(_total(objective, at.new_tensor(amounts)[None])))[0]
+    score = criterion.score(objective.merit_of(_total(objective, amounts)))[0]
     bound = float(criterion.gain(ceiling, score, objective.directions))
     return amounts, max(bound, 1.0) if 0 < bound < np.inf else None
 
@@ -73,16 +73,14 @@ def fewest(objective: Objective, known: Tensor, variances: dict[int, float]) -> 
     objective, count = replace(objective, base=known), len(objective.singles)
 
     def enough(amounts: Floats) -> bool:
-        found = covariance(_total(objective, known.new_tensor(amounts)[None])[:, 0]).diagonal(
-            dim1=1, dim2=2
-        )
+        found = covariance(_total(objective, amounts)[:, 0]).diagonal(dim1=1, dim2=2)
         return bool((found[:, rows].sort(0).values[len(found) // 2] <= bounds).all())
 
     def worth(total: Tensor) -> Tensor:
-        ridge = 1e-12 * total.diagonal(dim1=2, dim2=3).sum(2, keepdim=True).expand(
-            -1, -1, total.shape[2]
-        )
-        found = (total + ridge.diag_embed()).inverse().diagonal(dim1=2, dim2=3)[..., rows]
+        trace = total.diagonal(dim1=2, dim2=3).sum(2, keepdim=True)
+        ridge = (1e-12 * trace).expand(-1, -1, total.shape[2]).diag_embed()
+        found = (total + ridge).inverse().diagonal(dim1=2, dim2=3)[..., rows]
+        # A smooth maximum, over the rows, of how far each is from its bound.
         return -(50 * (found / bounds).log().mean(0)).logsumexp(1) / 50
 
     def scaled(shares: Floats) -> float:
@@ -112,18 +110,22 @@ def fewest(objective: Objective, known: Tensor, variances: dict[int, float]) -> 
     return amounts
 
 
-def _total(objective: Objective, amounts: Tensor) -> Tensor:
-    return torch.einsum("nd,sdij->snij", amounts, objective.information) + objective.base[:, None]
+def _total(objective: Objective, amounts: Floats | Tensor) -> Tensor:
+    """(sample, 1, free, free), from the amount of each design."""
+    base = objective.base
+    weights = torch.as_tensor(amounts, dtype=base.dtype, device=base.device)[None]
+    return torch.einsum("nd,sdij->snij", weights, objective.information) + base[:, None]
 
 
 def _worth(objective: Objective, usual: Floats) -> Worth:
     criterion = objective.criterion
-    unit = criterion.score(
-        objective.merit_of(_total(objective, objective.base.new_tensor(usual)[None]))
-    )
-    return lambda total: criterion.gain(
-        criterion.score(objective.merit_of(total)), unit, objective.directions
-    ).log()
+    unit = criterion.score(objective.merit_of(_total(objective, usual)))
+
+    def worth(total: Tensor) -> Tensor:
+        score = criterion.score(objective.merit_of(total))
+        return criterion.gain(score, unit, objective.directions).log()
+
+    return worth
 
 
 def _relaxed(objective: Objective, worth: Worth, purse: Purse) -> Floats:
@@ -138,7 +140,7 @@ def _relaxed(objective: Objective, worth: Worth, purse: Purse) -> Floats:
     def evaluate(shares: Floats) -> tuple[float, Floats]:
         with torch.enable_grad():
             at = objective.base.new_tensor(shares * units).requires_grad_()
-            value = worth(_total(objective, at[None]))[0]
+            value = worth(_total(objective, at))[0]
             return value.item(), torch.autograd.grad(value, at)[0].cpu().numpy() * units
 
     def mixed(x: Floats) -> Floats:
@@ -183,19 +185,14 @@ def _relaxed(objective: Objective, worth: Worth, purse: Purse) -> Floats:
 
 def _whole(objective: Objective, worth: Worth, purse: Purse, relaxed: Floats) -> Floats:
     """Round down, spend what is left one unit at a time, and move units while that helps."""
-    amounts, costs, information = (
-        np.floor(relaxed + 1e-3).clip(max=purse.most),
-        purse.costs,
-        objective.information,
-    )
+    costs, information = purse.costs, objective.information
+    amounts = np.floor(relaxed + 1e-3).clip(max=purse.most)
     amounts = amounts if amounts @ costs <= purse.budget else np.floor(relaxed)
     size = max(1, CHUNK // objective.base.numel())
 
     def best_addition(rest: Floats, units: Floats) -> tuple[int, float]:
-        total, own = (
-            _total(objective, information.new_tensor(rest)[None]),
-            np.flatnonzero(units > 0),
-        )
+        total = _total(objective, rest)
+        own = np.flatnonzero(units > 0)
         parts = np.split(own, range(size, len(own), size))
         values = [
             worth(total + information[:, part] * total.new_tensor(units[part])[:, None, None])
@@ -214,7 +211,7 @@ def _whole(objective: Objective, worth: Worth, purse: Purse, relaxed: Floats) ->
         units = np.minimum(room(amounts), np.ceil(room(amounts) / 20))
         added = best_addition(amounts, units)[0]
         amounts[added] += units[added]
-    value = float(worth(_total(objective, information.new_tensor(amounts)[None])))
+    value = float(worth(_total(objective, amounts)))
     stride = 2 ** int(np.log2(max(amounts.max() / 2, 1)))
     while stride:
         moved = False

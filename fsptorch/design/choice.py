@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from math import isnan
 
 import torch
 from torch import Tensor
@@ -114,5 +115,9 @@ class Choice(Prospect):
         )
 
     def __repr__(self) -> str:
-        error = "" if self.error != self.error else f" ± {self.error:.2g}"
-        return f"Choice {self}: {self.label} = {self.score:.5g}{error}"
+        return f"Choice {self}: {score_in_words(self.label, self.score, self.error)}"
+
+
+def score_in_words(label: str, score: float, error: float) -> str:
+    """With its error, if it has one."""
+    return f"{label} = {score:.5g}" + ("" if isnan(error) else f" ± {error:.2g}")

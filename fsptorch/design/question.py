@@ -78,17 +78,15 @@ class Question:
         seed: int = 0,
         method: Method | None = None,
         device: Device = None,
-        ranks: bool = False,
+        for_rank: bool = False,
         **others: Any,
     ) -> "Question":
-        """Check them."""
+        """Check them. The defaults are those that `rank` shows."""
         for name in others:
             raise InputError(unknown("argument", name, [field.name for field in fields(cls)]))
         model, prior = as_model(model), as_prior(prior)
-        names, criterion = (
-            as_free(free, model),
-            as_criterion(D() if criterion is None else criterion),
-        )
+        names = as_free(free, model)
+        criterion = as_criterion(D() if criterion is None else criterion)
         criterion.directions(names)
         with located("earlier"):
             done = _as_earlier(earlier, model, len(names))
@@ -96,7 +94,7 @@ class Question:
         for name in prior.names:
             if name not in model.parameters:
                 raise InputError(f"prior: {unknown('parameter', name, model.parameters)}")
-        if replicates is not None and not ranks:
+        if replicates is not None and not for_rank:
             raise InputError(
                 "only `rank` weighs replicates. Find the experiment, and then rank it."
             )

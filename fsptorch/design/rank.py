@@ -75,7 +75,7 @@ def rank(
         seed=seed,
         method=method,
         device=device,
-        ranks=True,
+        for_rank=True,
     )
     repeats, crew = Repeats.of(space, question.replicates), None if group is None else Ranks(group)
     answer = question.answer(experiments, crew, progress, repeats)

@@ -119,13 +119,11 @@ class Bench:
             (lab.experiments * len(self.controls), rules.switches.max(initial=0) + 2, 2)
         )
         events[..., 0], samples = np.inf, np.zeros((lab.samples, 4))
-        for i in np.flatnonzero(
-            (rules.resting * rules.horizon > rules.dose) & rules.washout & (rules.switches > 0)
-        ):
-            events[i :: len(self.controls), 0] = (
-                0 if rules.unattended[i] else self.slots[0],
-                rules.levels[i, 0],
-            )
+        # An input that would pass its dose at rest is turned down as soon as it can be.
+        overdosed = rules.resting * rules.horizon > rules.dose
+        for i in np.flatnonzero(overdosed & rules.washout & (rules.switches > 0)):
+            first = 0 if rules.unattended[i] else self.slots[0]
+            events[i :: len(self.controls), 0] = first, rules.levels[i, 0]
         count = lab.samples
         if lab.budget is not None and lab.sample_cost:  # Half of the money at least goes to cells.
             count = min(count, max(1, int(lab.budget / 2 / lab.sample_cost)))
@@ -211,12 +209,8 @@ class Bench:
         lab, found = self.lab, []
         count = int(self.plain().samples[0, :, SHARE].sum())
         times = lab.horizon * np.arange(1, count + 1) / count
-        tracks = [[(0.0, control.levels[-1])] for control in self.controls]
+        inputs = {name: Steps([(0.0, control.levels[-1])]) for name, control in lab.inputs.items()}
         for view, observe in enumerate(lab.observe):
             cells = self.cells(np.tile([0, 0, view, 1.0], (count, 1)))
-            found.append(
-                Experiment(
-                    times, cells, observe, dict(zip(lab.inputs, map(Steps, tracks), strict=True))
-                )
-            )
+            found.append(Experiment(times, cells, observe, inputs))
         return found

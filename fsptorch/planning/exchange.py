@@ -18,12 +18,10 @@ def exchange(judge: Judge, current: Callable[[], Designs]) -> Iterator[Designs]:
     rules, near = bench.rules, np.array([-2, -1, 1, 2])
     far = np.arange(-300, 301) if scorer.quick else near
     for s in range(current().samples.shape[1]):
-        times = current().samples[0, s, TIME] + far
-        times = (
-            bench.slots
-            if scorer.keeps_times or (scorer.quick and len(bench.slots) < 600)
-            else times
-        )
+        if scorer.keeps_times or (scorer.quick and len(bench.slots) < 600):
+            times = bench.slots
+        else:
+            times = current().samples[0, s, TIME] + far
         options = np.reshape(
             np.meshgrid(times, range(rules.runs), range(len(rules.cell_cost))), (3, -1)
         ).T

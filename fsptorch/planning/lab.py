@@ -17,9 +17,9 @@ MAX_WELLS = 1536
 
 
 def _least(settings: object, name: str, least: float, strictly: bool = False) -> None:
-    """Make a field a number, unless it is left at a default that is none."""
+    """Make a field a number, unless it equals a default of None or infinity."""
     given, default = getattr(settings, name), getattr(type(settings), name, 0)
-    if given is default and default in (None, inf):
+    if default in (None, inf) and isinstance(given, float | None) and given == default:
         return
     number = as_number(given, name)
     if number < least or (strictly and number == least):

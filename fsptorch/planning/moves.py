@@ -84,10 +84,8 @@ def _change_track(rules: Rules, events: Floats, samples: Floats) -> None:
     """The last two places of a track are always free."""
     track = random.randint(len(events))
     own, i, kind = events[track], track % len(rules.resting), random.random()
-    count, level = (
-        int((own[:, 0] < np.inf).sum()),
-        rules.levels[i, random.randint(rules.choices[i])],
-    )
+    count = int((own[:, 0] < np.inf).sum())
+    level = rules.levels[i, random.randint(rules.choices[i])]
     k, run = random.randint(max(count, 1)), 1 + random.randint(2)
     if count and kind < 0.55:
         own[k : k + run, 0] = np.maximum(own[k : k + run, 0] + _shift(rules), 0)

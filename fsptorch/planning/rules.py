@@ -62,12 +62,9 @@ def tidy(rules: Rules, events: Floats, samples: Floats) -> None:
         for k in range(len(own)):
             idle = own[k, 1] == level and (not rules.flashes[i] or level == rules.resting[i])
             if own[k, 0] < end and not idle:
-                own[count, 0], own[count, 1], level, count = (
-                    own[k, 0],
-                    own[k, 1],
-                    own[k, 1],
-                    count + 1,
-                )
+                level = own[k, 1]
+                own[count, 0], own[count, 1] = own[k, 0], level
+                count += 1
         for k in range(count, len(own)):
             own[k, 0], own[k, 1] = np.inf, 0
 
@@ -93,11 +90,9 @@ def allows(rules: Rules, events: Floats, samples: Floats) -> bool:
             for r in range(s):
                 if samples[r, SHARE] > 0 and samples[r, RUN] == samples[s, RUN]:
                     apart = abs(samples[r, TIME] - time)
-                    if (
-                        samples[r, VIEW] == samples[s, VIEW]
-                        if apart == 0
-                        else apart < rules.spacing - _SLACK
-                    ):
+                    if apart == 0 and samples[r, VIEW] == samples[s, VIEW]:
+                        return False
+                    if 0 < apart < rules.spacing - _SLACK:
                         return False
     for track in range(len(events)):
         i, end = track % len(rules.resting), last_sample(samples, track // len(rules.resting))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsptorch.design.choice import Knowledge, Prospect
+from fsptorch.design.choice import Knowledge, Prospect, score_in_words
 from fsptorch.design.question import Question
 from fsptorch.dynamics.crew import Crew
 from fsptorch.engine.operator import Floats
@@ -108,11 +108,8 @@ class Schedule(Prospect):
         return text.getvalue()
 
     def __repr__(self) -> str:
-        error = f" ± {self.error:.2g}" * (self.error == self.error)
-        lines = [
-            f"Schedule: {self.label} = {self.score:.5g}{error}"
-            + f", gain {self.gain:.3g}" * (self.gain == self.gain)
-        ]
+        gain = "" if np.isnan(self.gain) else f", gain {self.gain:.3g}"
+        lines = [f"Schedule: {score_in_words(self.label, self.score, self.error)}{gain}"]
         for row in self.rows():
             detail = (
                 f"in {row['cells']:,} cells" if row["level"] is None else f"to {row['level']:.4g}"

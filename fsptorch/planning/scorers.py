@@ -53,12 +53,8 @@ class Solving(Scorer):
     def per_cell(self, designs: Designs, samples: slice) -> Tensor:
         """(prior sample, design, sample of cells, free, free)."""
         bench, inputs = self.bench, len(self.bench.controls)
-        on_grid = (
-            self.keeps_times
-            and np.isin(
-                designs.samples[..., TIME][designs.samples[..., SHARE] > 0], bench.slots
-            ).all()
-        )
+        used = designs.samples[..., TIME][designs.samples[..., SHARE] > 0]
+        on_grid = self.keeps_times and np.isin(used, bench.slots).all()
         wanted, new = [], dict[object, list[Experiment]]()
         for n, (events, taken) in enumerate(zip(designs.events, designs.samples, strict=True)):
             for run, view, own in bench.groups(taken):

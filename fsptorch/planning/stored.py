@@ -60,10 +60,8 @@ class Stored(Scorer):
         """(prior sample, design, sample of cells, free, free)."""
         rules, shape = self.bench.rules, designs.samples.shape[:2]
         # Each level's part in the number of a setting.
-        parts, resting = (
-            np.zeros(designs.events.shape[:3], np.int64),
-            np.zeros(len(self._levels), np.int64),
-        )
+        parts = np.zeros(designs.events.shape[:3], np.int64)
+        resting = np.zeros(len(self._levels), np.int64)
         for i, (levels, stride) in enumerate(zip(self._levels, self._strides, strict=True)):
             own = slice(i, None, len(self._levels))
             parts[:, own] = stride * levels.searchsorted(designs.events[:, own, :, 1])
@@ -106,10 +104,8 @@ def _histories(events: Floats, parts: Ints, samples: Floats, inputs: int) -> Int
     keys = np.empty(samples.shape[:2], np.int64)
     for n in range(len(samples)):
         for s in range(samples.shape[1]):
-            key, time = (
-                _mixed(_mixed(0x1234567, samples[n, s, VIEW]), samples[n, s, TIME]),
-                samples[n, s, TIME],
-            )
+            time = samples[n, s, TIME]
+            key = _mixed(_mixed(0x1234567, samples[n, s, VIEW]), time)
             for i in range(inputs):
                 track, k = int(samples[n, s, RUN]) * inputs + i, 0
                 while events[n, track, k, 0] < time:
@@ -138,13 +134,11 @@ def _programs(
     for n in range(len(events)):
         order = np.argsort(samples[n, :, TIME])
         for run in range(runs):
-            m, at, now, held, passed = (
-                n * runs + run,
-                0,
-                0.0,
-                resting.copy(),
-                np.zeros(inputs, np.int64),
-            )
+            m = n * runs + run
+            at = 0
+            now = 0.0
+            held = resting.copy()
+            passed = np.zeros(inputs, np.int64)
             for s in order:
                 if wanted[n, s] < 0 or samples[n, s, RUN] != run:
                     continue
@@ -158,10 +152,8 @@ def _programs(
                     wait, now = int(until - now), until
                     for place in range(places):
                         if wait % RADIX:
-                            programs[m, at], at = (
-                                _number(held.sum(), place, wait % RADIX, places),
-                                at + 1,
-                            )
+                            programs[m, at] = _number(held.sum(), place, wait % RADIX, places)
+                            at = at + 1
                         wait //= RADIX
                 outputs[m, at], at = wanted[n, s], at + 1
             longest = max(longest, at)

@@ -93,27 +93,23 @@ class Strategy(ABC):
         bench, scorer = judge.bench, judge.scorer
         count = -(-(self.chains or (256 if scorer.quick else 6)) // climb.share)
         steps = climb.steps or (20_000 if scorer.quick else 300)
-        kinds = [(1.0, False)]
-        if samples_too:
-            kinds = (
-                [(1.0, True), *[(0.0, False)] * _RETIMINGS]
-                if scorer.keeps_times
-                else [(0.65, True)]
-            )
+        # The proposals of one step, each as the `patterns` and `linked` of `moves.propose`.
+        if not samples_too:
+            kinds = [(1.0, False)]
+        elif scorer.keeps_times:
+            kinds = [(1.0, True), *[(0.0, False)] * _RETIMINGS]
+        else:
+            kinds = [(0.65, True)]
         if saved:
-            designs, step, done = (
-                Designs(saved["events"], saved["samples"]),
-                int(saved["step"]),
-                float(saved["done"]),
-            )
+            designs = Designs(saved["events"], saved["samples"])
+            step = int(saved["step"])
+            done = float(saved["done"])
             best = Designs(saved["best_events"], saved["best_samples"])
             climb.offer(best, judge(best)[0])
         else:
-            designs, step, done = (
-                scattered(bench, count, climb.seed, 0.6 if samples_too else 1, samples_too),
-                0,
-                0.0,
-            )
+            designs = scattered(bench, count, climb.seed, 0.6 if samples_too else 1, samples_too)
+            step = 0
+            done = 0.0
         heights, merits = judge(designs)
         climb.offer(designs, heights)
 
@@ -143,26 +139,21 @@ class Strategy(ABC):
                     reached, found = judge(new, merits[:, own], slack)
                     passed = np.flatnonzero(reached > heights[own] - slack)
                     # A try that changes nothing must not crowd out one that does.
-                    passed = passed[
-                        np.argsort(np.abs(reached - heights[own])[passed] < 1e-12, kind="stable")
-                    ]
+                    idle = np.abs(reached - heights[own])[passed] < 1e-12
+                    passed = passed[np.argsort(idle, kind="stable")]
                     moved, first = np.unique(own[passed], return_index=True)
                     taken = passed[first]
-                    designs[moved], heights[moved], merits[:, moved] = (
-                        new[taken],
-                        reached[taken],
-                        found[:, taken],
-                    )
+                    designs[moved] = new[taken]
+                    heights[moved] = reached[taken]
+                    merits[:, moved] = found[:, taken]
                     climb.offer(new, reached)
                 before, step = done, step + 1
                 done = max(step / steps, progress.spent / _WALK)
                 if samples_too and int(before * _ROUNDS) < int(done * _ROUNDS) < _ROUNDS:
                     best_ones = np.argsort(-heights, kind="stable")[: -(-len(designs) // _THINNING)]
-                    designs, heights, merits = (
-                        designs[best_ones],
-                        heights[best_ones],
-                        merits[:, best_ones],
-                    )
+                    designs = designs[best_ones]
+                    heights = heights[best_ones]
+                    merits = merits[:, best_ones]
                 kept = state()
                 progress.show(_WALK * done)
                 progress.save(kept)
@@ -207,12 +198,8 @@ class Sequential(Strategy):
             options = np.array(list(product(bench.slots, *ways)))
             trials = design.repeated(len(options))
             trials.samples[:, s, [TIME, RUN, VIEW]], trials.samples[:, s, SHARE] = options, 1
-            fits = np.array(
-                [
-                    allows(bench.rules, *each)
-                    for each in zip(trials.events, trials.samples, strict=True)
-                ]
-            )
+            pairs = zip(trials.events, trials.samples, strict=True)
+            fits = np.array([allows(bench.rules, events, samples) for events, samples in pairs])
             if not fits.any():
                 break
             trials = trials[fits]
@@ -225,9 +212,8 @@ class Sequential(Strategy):
                 climb.curves.append(np.full(len(bench.slots), np.nan))
                 np.fmax.at(climb.curves[-1], bench.slots.searchsorted(times), scores)
             else:
-                scores[
-                    times != times[np.abs(times - bench.rules.horizon / (s + 1)).argmin()]
-                ] = -np.inf
+                nearest = times[np.abs(times - bench.rules.horizon / (s + 1)).argmin()]
+                scores[times != nearest] = -np.inf
             best = int(scores.argmax())
             design, known = trials[[best]], known + gained[:, best, None]
         climb.height = -np.inf  # The curves describe this design, even if the even times beat it.

@@ -59,9 +59,10 @@ class DesignObjective(nn.Module):
         widths = np.append((ranges[1] - ranges[0]) * np.isfinite(design.events[0, ..., :1]), span)
         self._places = np.flatnonzero(widths)
         self._low, self._width = np.append(ranges[0], 0 * span)[self._places], widths[self._places]
-        self.weights = nn.Parameter(
-            torch.from_numpy((self._flat()[self._places] - self._low) / self._width)
-        )
+        self.weights = nn.Parameter(self._shares())
+
+    def _shares(self) -> Tensor:
+        return torch.from_numpy((self._flat()[self._places] - self._low) / self._width)
 
     def _flat(self) -> np.ndarray:
         return np.append(self.design.events, self.design.samples)
@@ -89,7 +90,7 @@ class DesignObjective(nn.Module):
                     self._put(trial)
                     flat = trial if self._allowed() else flat
             self._put(flat)
-        self.weights.copy_(torch.from_numpy((self._flat()[self._places] - self._low) / self._width))
+        self.weights.copy_(self._shares())
 
     def experiments(self) -> list[Experiment]:
         """What to run, as of the last `constrain`."""
@@ -99,15 +100,12 @@ class DesignObjective(nn.Module):
 
     def information(self, problem: Setup) -> Tensor:
         """(sample, free, free), free of units."""
-        bench, flat, weights = self.bench, self._flat().tolist(), self.weights.cpu()
-        for place, value in zip(
-            self._places,
-            torch.from_numpy(self._low) + torch.from_numpy(self._width) * weights,
-            strict=True,
-        ):
+        bench, flat = self.bench, self._flat().tolist()
+        values = torch.from_numpy(self._low) + torch.from_numpy(self._width) * self.weights.cpu()
+        for place, value in zip(self._places, values, strict=True):
             flat[place] = value
-        (_, _, most, _), size, inputs = (
-            self.design.events.shape,
+        most, size, inputs = (
+            self.design.events.shape[2],
             self.design.events.size,
             len(bench.controls),
         )
@@ -135,9 +133,8 @@ class DesignObjective(nn.Module):
         batch = Batch.of(question.model, theta, question.device)
         if question.log:
             check_positive(batch, question.free)
-        found = self.information(Setup(question.model, batch, question.free, question.method))[
-            :, None
-        ]
+        setup = Setup(question.model, batch, question.free, question.method)
+        found = self.information(setup)[:, None]
         units = None if question.log else batch.units(question.free)
         objective = Objective(
             question.criterion, question.free, found.detach(), 0 * found[:, 0].detach(), units

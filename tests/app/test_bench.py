@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.app.test_cli import STUDY, result
-from tests.app.test_distributed import LOOPBACK, free_port
+from tests.app.test_distributed import LOOPBACK, free_port, pair
 
 HEAD = 'method = "SampleMoments"' + STUDY[: STUDY.index("[experiment]")]
 LAB = (
@@ -115,6 +115,12 @@ def test_a_killed_search_resumes_and_ctrl_c_gives_the_best_so_far(tmp_path):
 def step(checkpoint):
     with np.load(checkpoint) as saved:
         return int(saved["step"])
+
+
+def test_no_thread_of_the_group_outlives_a_search_that_refines(tmp_path):
+    study = LAB.replace("step = 0.5", "").replace("steps = 20", "seconds = 0.01")
+    for status, printed, error in pair(tmp_path, "pass", study=study):
+        assert status == 0 and "gloo" not in printed, error
 
 
 def test_processes_share_the_chains(run, tmp_path):

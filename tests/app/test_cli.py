@@ -270,3 +270,12 @@ def test_a_study_with_moments_and_a_dual_reporter(run, tmp_path):
     ranking = ft.rank(ft.dual_reporter(model), designs, saved["samples"], method=ft.SampleMoments())
     np.testing.assert_allclose([each["score"] for each in saved["designs"]], ranking.scores)
     assert "LNA takes no `max_states`" in run(text + '[method]\nname = "LNA"\nmax_states = 9')[0]
+
+
+def test_an_earlier_experiment_without_cells_is_named(run):
+    assert "earlier.cells: this is missing" in run(STUDY + "[earlier]\ntimes = [1]")[0]
+
+
+def test_an_infinity_in_the_study_is_kept_in_the_result(run, tmp_path):
+    assert not run(STUDY + "[fit]\nbounds.k = [1, inf]", "--samples", "2")[0]
+    assert result(tmp_path)["study"]["fit"]["bounds"] == {"k": [1, "Infinity"]}

@@ -16,7 +16,7 @@ COMMAND = ["design", "study.toml", "--out", "out", "--samples", "64", "--device"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 # The command, with something done before each group that the second process takes.
 MEDDLING = """
-import os, time
+import atexit, contextlib, glob, os, time
 from fsptorch import InputError
 from fsptorch.app.cli import main
 from fsptorch.fsp.sweep import Sweep
@@ -32,6 +32,12 @@ def meddle(sweep, task):
             time.sleep(0.1)
     return solve(sweep, task)
 
+@atexit.register
+def name_the_threads():
+    for path in glob.glob("/proc/self/task/*/comm"):
+        with contextlib.suppress(OSError), open(path) as name:
+            print("thread at exit:", name.read())
+
 Sweep._solve = meddle
 main()
 """
@@ -42,9 +48,9 @@ def free_port():
         return str(server.getsockname()[1])
 
 
-def pair(folder, action, second=()):
+def pair(folder, action, second=(), study=STUDY):
     """Run two ranks with no torchrun above them, as on two machines; give (status, out, err)."""
-    (folder / "study.toml").write_text(STUDY)
+    (folder / "study.toml").write_text(study)
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2", **LOOPBACK}
     shared |= {"TORCHELASTIC_RUN_ID": "test", "OMP_NUM_THREADS": "1"}
     processes = [
@@ -100,7 +106,8 @@ def test_a_slow_process_takes_fewer_groups(tmp_path):
     ],
 )
 def test_trouble_in_one_process_ends_the_run_with_no_result(tmp_path, action, second, message):
-    (status, _, error), (other, _, _) = pair(tmp_path, action, second)
+    (status, first, error), (other, last, _) = pair(tmp_path, action, second)
     assert status == 1 and other != 0, error
     assert message in error and "Traceback" not in error
+    assert "gloo" not in first + last  # A thread that outlives the interpreter can abort it.
     assert not (tmp_path / "out").exists()

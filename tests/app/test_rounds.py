@@ -98,6 +98,12 @@ def test_solve_an_imported_model(command):
     assert set(table.experiment) == {"'=$_$"}
 
 
+def test_the_unit_of_time_is_not_taken_for_a_formula(command):
+    study = '[model]\nreactions = [" -> X; 1"]\ntime_unit = "$_$"\n[experiment]\ntimes = [1]\n'
+    Path("study.toml").write_text(study)
+    assert command("solve", "study.toml")[0] == 0
+
+
 def test_plots_take_and_return_axes():
     model, experiment = immigration(), ft.Experiment([1, 3], 200, ["X"])
     solution, fit = (

@@ -1,3 +1,4 @@
+from inspect import signature
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -6,6 +7,7 @@ import torch
 
 import fsptorch as ft
 from fsptorch.design import sets
+from fsptorch.design.question import Question
 from tests.catalogue import birth_death, telegraph
 
 GRID = ft.Grid(lambda t: ft.Experiment([t, 2 * t], 100, ["RNA"]), t=np.geomspace(0.05, 4, 9))
@@ -155,3 +157,9 @@ def test_a_sample_past_a_limit_is_reported_and_the_rest_are_as_if_alone():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ft.Error, match=message):
         call()
+
+
+def test_search_and_allocate_have_the_defaults_that_rank_shows():
+    shown, used = (signature(call).parameters for call in (ft.rank, Question.of))
+    for name in shown.keys() - {"designs", "group", "progress"}:
+        assert used[name].default == shown[name].default, name

@@ -280,6 +280,10 @@ def test_limits_that_cannot_be_met_are_named(make, message):
         ft.search(MODEL, make(), free=["b"], **QUICK)
 
 
+def test_an_infinite_dose_is_no_limit():
+    assert ft.Switch(dose=float("inf")) == ft.Switch()
+
+
 def printed(module, *arguments):
     command = [sys.executable, "-m", f"experiments.{module}", *arguments]
     return subprocess.run(
