@@ -1,5 +1,8 @@
 """Users' files."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fsptorch.errors import InputError, LimitError
@@ -27,3 +30,16 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"the file {path.name} cannot be read: {error.strerror}.") from None
+
+
+@contextmanager
+def drafted(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A file to write, which takes that path once it is whole. A failure leaves what was there."""
+    draft = Path(f"{Path(path)}.writing")
+    try:
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,10 +1,8 @@
 """How far a search or a sampler has come, by steps or by the clock, and its checkpoint."""
 
-import os
 import time
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ from numba.core import event
 from tqdm import tqdm
 
 from fsptorch.errors import InputError
+from fsptorch.files import drafted
 
 FORMAT = 1
 _EVERY = 5.0  # Seconds between checkpoints.
@@ -23,19 +22,6 @@ event.register("numba:compile", _COMPILING)
 def clock() -> float:
     """Seconds that stand still while kernels compile, or a first run would hardly begin."""
     return time.monotonic() - (_COMPILING.duration if _COMPILING.done else 0)
-
-
-@contextmanager
-def drafted(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A file to write, which takes that path once it is whole. A failure leaves what was there."""
-    draft = Path(f"{Path(path)}.writing")
-    try:
-        yield draft
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class Progress:

@@ -30,10 +30,10 @@ class Repeats:
     @classmethod
     def of(cls, space: Space, replicates: Replicates | None) -> "Repeats | None":
         """None if there is no budget."""
+        if any("replicates" in settings for settings in space.settings):
+            raise InputError('only a budget sets "replicates". Call the design variable otherwise.')
         if replicates is None or replicates.budget is None or replicates.cost is None:
             return None
-        if any("replicates" in settings for settings in space.settings):
-            raise InputError('the budget sets "replicates". Call the design variable otherwise.')
         most = replicates.budget // replicates.cost
         counts = np.union1d(
             np.arange(1, min(most, 12) + 1), np.geomspace(1, most, 20).round()

@@ -9,9 +9,9 @@ import torch
 
 from fsptorch.engine.operator import Floats
 from fsptorch.errors import InputError
+from fsptorch.files import drafted
 from fsptorch.inference.estimate import Fit
 from fsptorch.model.prior import Prior
-from fsptorch.progress import drafted
 
 if TYPE_CHECKING:
     import pandas as pd

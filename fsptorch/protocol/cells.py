@@ -61,7 +61,8 @@ class Sample:
     def fingerprint(self) -> str:
         """It changes with the values, the labels, and what was done."""
         done = f"{self.experiment} {self.replicate}".encode()
-        return hashlib.sha256(np.sort(self.values, axis=None).tobytes() + done).hexdigest()[:16]
+        cells = self.values[np.lexsort(self.values.T)]
+        return hashlib.sha256(cells.tobytes() + done).hexdigest()[:16]
 
     @cached_property
     def marks(self) -> Ints:

@@ -149,3 +149,15 @@ def test_a_date_in_a_workbook_is_the_date_as_typed(tmp_path):
     options = {"counts": ["X"], "replicate": "day", "where": {"day": "2026-03-09"}}
     frame = ft.read_cells(tmp_path / "cells.xlsx", **options).to_frame()
     assert frame[["replicate", "X"]].values.tolist() == [["2026-03-09", 4]]
+
+
+def test_a_fingerprint_sees_which_counts_go_together_but_not_the_order_of_cells():
+    def fingerprint(a, b):
+        frame = pd.DataFrame({"time": 1, "A": a, "B": b})
+        return ft.read_cells(frame, counts=["A", "B"]).samples[0].fingerprint
+
+    assert fingerprint([1, 2], [5, 6]) == fingerprint([2, 1], [6, 5])
+    assert fingerprint([1, 2], [5, 6]) not in {
+        fingerprint([5, 6], [1, 2]),
+        fingerprint([1, 2], [6, 5]),
+    }
