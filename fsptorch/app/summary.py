@@ -32,7 +32,11 @@ def outlook(
     """What will be known afterwards, and what will not."""
     passages = [_ranges(study, answer, varied)]
     if answer.unlearnable:
-        passages.append(Passage("What cannot be learned", notes=answer.unlearnable))
+        advice = (
+            "Faint information on these can sway the ranking. Leave a parameter of each out of "
+            "`free`, or set `add_prior = true`."
+        )
+        passages.append(Passage("What cannot be learned", notes=[*answer.unlearnable, advice]))
     if failed:
         heading = f"Left out: {len(failed)} prior sample(s) that could not be solved"
         passages.append(Passage(heading, notes=list(failed.values())[:3]))
@@ -53,7 +57,7 @@ def _recommendation(result: Result) -> Passage:
     typical = f"{count} designs picked at random" if count > 1 else "the median design"
     if math.isfinite(answer.gain) and len(result.ranking.space) > 1:
         notes.append(f"That gives {answer.gain:.3g} times the information of {typical}.")
-    elif math.isinf(answer.gain):
+    elif math.isinf(answer.gain) and not answer.unlearnable:
         notes.append(f"That informs a combination of parameters which {typical} would not.")
     return Passage(f"{result.study.title}: run {answer}", notes=notes)
 

@@ -155,11 +155,15 @@ def scan(
         crossed, kinds = watch.crossings(values)
         gaps = np.flatnonzero(crossed.any(1) & (np.diff(owner) == 0))
         gaps = gaps[np.diff(times)[gaps] > nudge / 4]
-        if not len(gaps):
+        close = _grazing(watch, values, times, owner, nudge)
+        if len(gaps):
+            owner, ends = _narrowed(rates, owner[gaps], times[gaps[:, None] + [0, 1]], nudge / 4)
+            # Look closely on both sides of each zero.
+            points = np.concatenate([ends, ends[:, :1] + around[owner]], 1)
+        elif len(close):
+            owner, points = owner[close], np.linspace(times[close], times[close + 1], 33, axis=1)
+        else:
             break
-        owner, ends = _narrowed(rates, owner[gaps], times[gaps[:, None] + [0, 1]], nudge / 4)
-        # Look closely on both sides of each zero.
-        points = np.concatenate([ends, ends[:, :1] + around[owner]], 1)
         grids = [np.append(g, points[owner == m].clip(g[0], g[-1])) for m, g in enumerate(grids)]
     changes = [
         own[: size - 1]
@@ -172,6 +176,23 @@ def scan(
         _landmarks(grid, change * (1 + kinds), feature, values.shape[1], own, nudge)
         for grid, change, feature, own in zip(grids, changes, features, kinks, strict=True)
     ]
+
+
+def _grazing(watch: Watch, like: Tensor, times: Floats, owner: Ints, nudge: float) -> Ints:
+    """The gaps in which the part of a jump or a kink turns so near a zero that it may cross."""
+    parts, kinds, periodic = watch.columns(like)
+    numbers, periodic = parts.numpy(force=True)[:, kinds >= KINK], periodic[kinds >= KINK]
+    with np.errstate(all="ignore"):
+        rise, width = np.diff(numbers, axis=0), np.diff(times)[:, None]
+        slope = np.abs(rise) / width
+        reach = 2 * np.maximum(slope[:-1], slope[1:]) * np.maximum(width[:-1], width[1:])
+        onward = np.sign(rise[:-1]) * numbers[1:-1]  # The zero lies ahead if this is negative.
+        distance = np.where(periodic, -onward % 1, -onward)
+        turns = (rise[:-1] * rise[1:] <= 0) & (distance > 0) & (distance < reach)
+    # Around a zero that has been found the points are so close that they show only rounding.
+    apart = (owner[:-2] == owner[2:]) & (times[2:] - times[:-2] > 1e5 * nudge)
+    middle = np.flatnonzero(turns.any(1) & apart)
+    return np.union1d(middle, middle + 1)
 
 
 def _narrowed(

@@ -19,6 +19,7 @@ from fsptorch.engine.threads import checkpoint, share
 # Each is compiled apart. At the last, a step costs as much as an explicit one.
 _BANDS = 2, 3, 4, 5, 7, 11, 20
 _FINE = 1e-13  # With constant rates, the series serve better down to this tolerance.
+_TRAVEL = 30.0  # Widths by which z may move in one call. The set has to keep up with it.
 _MOST_STEPS = 100_000
 _WORK_PER_CALL = 1e8  # In nanoseconds. Compiled code cannot be interrupted.
 
@@ -38,10 +39,15 @@ class Extrapolation(UsesKernel, Stepper):
             and operator.envelope.widest <= _BANDS[-1]
         ):
             return Offer(outlook.ahead[:, 0], np.full(len(rival), np.inf))
-        span = outlook.unfenced().span(outlook.known_reach)
+        pace = (
+            outlook.known_reach if varies else np.fmin(outlook.known_reach, _TRAVEL * outlook.calm)
+        )
+        span = outlook.unfenced().span(pace)
         if varies:  # The other steppers for varying rates spend more than this on Python alone.
             return Offer(span, np.zeros(len(span)))
         steps = -3 * np.log10(outlook.tolerance) + 2 * outlook.outputs(span)
+        # The far tail may have to cross the whole set, about a row in a step.
+        steps += 0.7 * np.minimum(operator.size, -outlook.spectrum[0] / 2 * span)
         return Offer(span, steps * _products(operator))
 
     def least_products(self, outlook: Outlook, rho: Floats) -> Floats:

@@ -65,10 +65,7 @@ def share(work: Callable[[NDArray[np.int64]], object], loads: NDArray[np.float64
 
 
 def in_step(work: Callable[[int, int], None], parts: int, turns: int) -> None:
-    """Call `work(part, turn)` on a thread for each part. No turn begins before the last has ended.
-
-    There must be no more parts than `torch.get_num_threads()`.
-    """
+    """Call `work(part, turn)` on a thread for each part. A turn waits for the one before."""
     barrier = threading.Barrier(parts)
 
     def own(part: int) -> None:
@@ -79,8 +76,14 @@ def in_step(work: Callable[[int, int], None], parts: int, turns: int) -> None:
                 barrier.wait()
         except threading.BrokenBarrierError:  # Another part has the reason.
             pass
-        except BaseException:
+        finally:
             barrier.abort()
-            raise
 
-    parallel_map(own, range(parts))
+    with ThreadPoolExecutor(parts - 1) as pool:
+        try:
+            others = [pool.submit(own, part) for part in range(1, parts)]
+            own(0)
+        finally:  # Ctrl-C may come before this thread has begun its part.
+            barrier.abort()
+    for other in others:
+        other.result()

@@ -156,7 +156,8 @@ def _spread(
                 if not queued[j]:
                     queued[j], queue[tail], waiting = True, j, waiting + 1
                     tail = tail + 1 if tail < len(best) else 0
-    return np.flatnonzero((best > floor) & (target[:, 0] == UNEXPLORED)), int((best > floor).sum())
+    unexplored = (target[:, :1] == UNEXPLORED).sum(1) > 0  # There may be no move at all.
+    return np.flatnonzero((best > floor) & unexplored), int((best > floor).sum())
 
 
 @numba.njit(inline="always")

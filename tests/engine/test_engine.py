@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -142,3 +144,16 @@ def test_threads_keep_order_pass_on_errors_and_leave_torch_as_it_was(threads):
     with pytest.raises(ZeroDivisionError):
         parallel_map(lambda n: 1 / n, [1, 0, 2])
     assert torch.get_num_threads() == 2
+
+
+def test_no_part_is_left_waiting_if_the_threads_cannot_all_start(monkeypatch):
+    def second_fails(pool, work, part):
+        if part == 2:
+            raise KeyboardInterrupt
+        return submit(pool, work, part)
+
+    submit, turns = ThreadPoolExecutor.submit, []
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", second_fails)
+    with pytest.raises(KeyboardInterrupt):
+        numba_recurrence.in_step(lambda part, turn: turns.append(turn), 3, 5)
+    assert turns == [0]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.integrate import quad
+from scipy.special import lambertw
 
 import fsptorch as ft
 from tests.catalogue import fim_error
@@ -183,3 +184,18 @@ def test_a_function_cannot_hide_a_pulse():
     assert mean(ft.Curve(table, kinks=[1.01, 1.02, 1.03])) == pytest.approx(1, rel=1e-6)
     with pytest.raises(ft.InputError, match="could hide a short pulse"):
         mean(table)
+
+
+@pytest.mark.parametrize("end", [10, 300, 1440])
+def test_a_threshold_that_is_crossed_only_briefly(end):
+    model = ft.Model([" -> X; 10 * (K > 0.365)"], odes={"S": "-S", "K": "S - K"}, initial={"S": 1})
+    first, last = (-lambertw(-0.365, branch).real for branch in (0, -1))  # K = t exp(−t).
+    mean = ft.solve(model, ft.Experiment([2, end])).mean("X")
+    np.testing.assert_allclose(mean, 10 * (last - first), 1e-5)
+    model = ft.Model([" -> X; 1e3 * (t * (74.6 - t) > 1391.2899)"])
+    assert ft.solve(model, ft.Experiment([40 + end])).mean("X") == pytest.approx(20, 1e-5)
+
+
+def test_a_varying_rate_that_changes_nothing_observed():
+    model = ft.Model(["G -> G + RNA; k * G * (1 + sin(t))"], {"k": 1}, initial={"G": 2})
+    assert ft.fisher(model, ft.Experiment([1], 1, ["G"])) == 0

@@ -123,7 +123,10 @@ def _aligned(count: int) -> Floats:
 @_compiled
 def _tables(source: Any, slot: Any, table: Floats, slots: Ints, series: Floats) -> Any:
     """The rates (column, slot, lane); the entries with a derivative; and the columns in use."""
-    count, columns = 1 + max(slot[:, 1:].max(), slots.max() if len(slots) else 0), 1
+    count, columns = (
+        1 + np.concatenate((slot[:, 1:].flatten(), slots, np.zeros(1, np.int64))).max(),
+        1,
+    )
     rates = _aligned(table.shape[1] * count).reshape(table.shape[1], count, _LANES)
     used = table[:count] != 0
     for c in range(table.shape[1]):
