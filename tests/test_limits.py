@@ -1,6 +1,7 @@
 """Past a limit the refusal is clear, within a cap on memory; and the package is a good guest."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,6 +14,8 @@ import torch
 
 import fsptorch as ft
 from fsptorch.engine.kernels import numba_recurrence
+from fsptorch.fsp import block
+from fsptorch.fsp.states import StateSet
 from tests.catalogue import telegraph
 from tests.conftest import ROOT
 
@@ -42,7 +45,9 @@ for reaction, calls in {HOPELESS}.items():
 def test_hopeless_models_are_refused_before_the_memory_runs_out():
     done = subprocess.run([sys.executable, "-c", CAPPED], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert len(done.stdout.splitlines()) == sum(map(len, HOPELESS.values()))
+    refusals = done.stdout.splitlines()
+    assert len(refusals) == sum(map(len, HOPELESS.values()))
+    assert all(re.search("the limit|without bound|propensity is inf", line) for line in refusals)
     assert "memory ran out" not in done.stdout
 
 
@@ -52,13 +57,37 @@ def test_a_grid_of_1e12_designs_is_refused_unbuilt(axes):
         ft.Grid(lambda a, b, c, d: pytest.fail("built"), **dict(zip("abcd", axes, strict=True)))
 
 
+def test_huge_requests_are_refused_unbuilt():
+    model, experiment, many = telegraph(), ft.Experiment([1], 1, ["RNA"]), torch.ones(10**5)
+    with pytest.raises(ft.LimitError, match=r"\(100000, 100000\)"):
+        ft.solve(model, experiment, {"k_r": many[:, None], "gamma": many})
+    with pytest.raises(ft.Error, match="datasets"):
+        ft.simulate(model, experiment, datasets=10**8)
+    found = ft.fit(model, ft.simulate(model, experiment), free=["k_r"], starts=1, iterations=1)
+    with pytest.raises(ft.LimitError, match="chains pass"):
+        ft.sample_posterior(found, draws=10**6, chains=10**4)
+
+
+def test_a_halo_of_many_species_counts_toward_the_limit():
+    names = [f"S{n}" for n in range(12)]
+    steps = [f"{a} -> {b}; {a}" for a, b in zip(names, [*names[1:], ""], strict=True)]
+    sizes = []
+    with pytest.raises(ft.LimitError, match="use moments"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(block, "StateSet", lambda *a: sizes.append(StateSet(*a)) or sizes[-1])
+        ft.solve(
+            ft.Model([" -> S0; 3", *steps]), ft.Experiment([5]), method=ft.FSP(max_states=70_000)
+        )
+    assert 0 < max(len(each.states) for each in sizes) < 200_000
+
+
 def test_a_failed_allocation_is_a_limit(monkeypatch):
     monkeypatch.setattr("fsptorch.fsp.sweep.Walk.run", lambda _: torch.empty(2**50))
     with pytest.raises(ft.LimitError, match="memory ran out"):
         ft.solve(telegraph(), ft.Experiment([1]))
 
 
-def test_calls_from_several_threads_give_what_they_give_alone():
+def test_calls_from_several_threads_give_what_they_give_alone(threads):
+    threads(2)
     model, experiment = telegraph(), ft.Experiment([5, 30], 100, ["RNA"])
     data = ft.simulate(model, experiment)
 

@@ -15,7 +15,8 @@ from tests.conftest import CARD
 from tests.random_networks import Network
 
 HARD = [144, 449, 462, 599]  # A decay of 100 lifetimes, and information in very faint outcomes.
-SEEDS = sorted({*HARD, *range(int(os.environ.get("FSPTORCH_SEEDS", "8")))})
+MILD = [8, 9, 12, 25, 26]  # For each of the slow integrators, and stationary starts.
+SEEDS = sorted({*HARD, *MILD, *range(int(os.environ.get("FSPTORCH_SEEDS", "8")))})
 OTHERS = [
     ft.ShiftInvert(),
     ft.Chebyshev(),
@@ -38,6 +39,11 @@ def suitable(seed):
     return [ft.FSP()] + [ft.FSP(integrator=other)] * (mild or other in OTHERS[:2])
 
 
+def test_the_seeds_reach_every_integrator_and_a_stationary_start():
+    assert {method.integrator for seed in MILD for method in suitable(seed)} >= {*OTHERS}
+    assert any(solved(seed)[0].stationary for seed in MILD)
+
+
 def assert_moments(solution, name, p):
     counts = np.arange(p.shape[1])
     mean = p @ counts
@@ -53,7 +59,9 @@ def assert_distribution(solution, name, p):
 
 def assert_information(found, exact):
     values, vectors = np.linalg.eigh(exact)
-    kept = values > max(1e-8 * values[-1], 1e-15)
+    kept = values > (floor := max(1e-8 * values[-1], 1e-15))
+    faint = vectors[:, ~kept]
+    assert (abs(faint.T @ found.cpu().numpy() @ faint) < 2 * floor).all()
     whiten = vectors[:, kept] / np.sqrt(values[kept])
     np.testing.assert_allclose(np.linalg.eigvalsh(whiten.T @ found.cpu().numpy() @ whiten), 1, 1e-4)
 

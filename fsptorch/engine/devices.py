@@ -1,12 +1,13 @@
 """Where the work is done, and how much of it is held at once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fsptorch.errors import InputError
+from fsptorch.errors import InputError, LimitError
 
 Device = torch.device | str | None
 
@@ -38,6 +39,21 @@ def as_device(device: Device, values: Iterable[Any] = ()) -> torch.device:
             reason = f"torch {torch.__version__} is built without CUDA"
         raise InputError(f'device "{chosen}" is not available: {reason}. Use the device "cpu".')
     return chosen
+
+
+@contextmanager
+def within_memory() -> Iterator[None]:
+    """A failed allocation inside is a `LimitError`."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        on_cpu = type(error) is RuntimeError and "allocate memory" in str(error)  # Torch's words.
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+            raise
+        raise LimitError(
+            "the memory ran out. Ask for less at once, lower the method's `memory`, or, for a "
+            "model with many species, use moments."
+        ) from None
 
 
 @dataclass(frozen=True)

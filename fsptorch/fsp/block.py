@@ -169,7 +169,9 @@ class Block:
 
     def _move_to(self, inner: Counts, leaking: Ints) -> None:
         """Continue on another set, which those samples need. What it does not hold is lost."""
-        limits.check_block(self.problem, inner, self.sample, leaking)
+        limits.check_block(
+            self.problem, inner, self.sample, leaking, len(self.states) / self._inner
+        )
         if self.problem.on_states:
             self.problem.on_states(inner)
         self.space = StateSet(self.problem.moves, inner, self.loss.device)

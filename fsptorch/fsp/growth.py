@@ -18,6 +18,7 @@ _FIRST_CANDIDATES = 2500
 _FIRST_DEPTH = 150
 _DEEPEST = 50_000  # It doubles with each round.
 _MOST_CANDIDATES = 12  # Per state that may be chosen.
+_MOST_NUMBERS = 2 * 10**7  # Candidates × (moves + species), which bounds the memory.
 _GENEROUS = 3e5  # Paths this much less likely than the allowed leak are followed.
 _SWEEPS = 36
 _WORTH_SWEEPS = 1500  # With fewer states than this, it is cheaper to take
@@ -76,6 +77,7 @@ class Guess:
         lattice = Lattice(self.states, self.changes, 2 * count + len(self.states) // 2)
         lattice.target[: self.closed] = NEGATIVE
         search, first = paths.Search(self.changes, weight, self.horizon), self.closed
+        room = min(_MOST_CANDIDATES * most, _MOST_NUMBERS // (1 + sum(self.changes.shape)))
         while True:
             lattice.explore(first + edge, depth, count)
             new = lattice.states[first + len(search.rates) :]
@@ -84,7 +86,7 @@ class Guess:
             if reached > most:
                 floor = np.partition(search.best, -most)[-most]
                 edge = edge[search.best[edge] > floor]
-            if not len(edge) or len(search.best) - len(weight) > _MOST_CANDIDATES * most:
+            if not len(edge) or len(search.best) - len(weight) > room:
                 break
             count, depth = max(count, reached // 4), min(2 * depth, _DEEPEST)
         best = search.best * (search.best > floor)

@@ -10,10 +10,11 @@ from fsptorch.fsp.problem import Problem
 LARGE = 20_000  # States beside which any forecast is cheap.
 _MOST_EVENTS = 1e9  # Rate × time. Beyond this, rounding alone nears the tolerance.
 _JUMPS = 50  # With bursts, each so many jumps from a state count as a state.
+_HALO = 1.5  # Likewise so many rows.
 _OVERFILL = 3  # How far a block may outgrow its planned size before it is split.
 _SMALLER = (
     "Check the rates and their units, shorten the experiment, leave out an abundant species, "
-    "or raise the method's"
+    "use moments, or raise the method's"
 )
 
 
@@ -24,15 +25,21 @@ class Crowded(Exception):  # noqa: N818
         self.samples, self.states = samples, states
 
 
-def check_block(problem: Problem, states: Counts, members: Ints, leaking: Ints) -> None:
+def check_block(
+    problem: Problem, states: Counts, members: Ints, leaking: Ints, rows: float = 1.0
+) -> None:
     """Refuse a state set past the limit, and split a block that it overfills.
 
     Both arrays list samples: that of each member, and those that need the states.
+    `rows` is expected for each state. With many species, the halo is most of them.
     """
     sample = leaking[0]
     if len(members) > _OVERFILL * problem.members(len(states)):
         raise Crowded(leaking, len(states))
-    if len(states) * max(len(problem.moves.changes) / _JUMPS, 1) > problem.method.max_states:
+    if (
+        len(states) * max(len(problem.moves.changes) / _JUMPS, rows / _HALO, 1)
+        > problem.method.max_states
+    ):
         species = problem.model.species
         ranges = zip(species, states.min(0), states.max(0), strict=True)
         raise LimitError(

@@ -1,15 +1,14 @@
 """Solve many samples in groups, and solve again, more finely, where the result is in doubt."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
-import torch
 
 from fsptorch.dynamics.crew import Listeners
+from fsptorch.engine.devices import within_memory
 from fsptorch.engine.march import LOOKAHEAD
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.threads import parallel_map
@@ -45,21 +44,6 @@ class Task:
     samples: Ints
     experiments: Ints
     tree: Tree
-
-
-@contextmanager
-def _memory_limit() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        on_cpu = type(error) is RuntimeError and "allocate memory" in str(
-            error
-        )  # As torch says it.
-        if not (on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)):
-            raise
-        raise LimitError(
-            "the memory ran out. Lower the method's `memory`, or its max_states."
-        ) from None
 
 
 @dataclass(frozen=True)
@@ -142,7 +126,7 @@ class Sweep:
         """Solve once, and say what must be solved again."""
         reader = self.reader(task)
         try:
-            with _memory_limit(), interruptible():
+            with within_memory(), interruptible():
                 effort = Walk(task.problem, task.tree, task.samples, reader, self.spread).run()
             doubt = reader.finish()
             return effort, None if (doubt.sum(0) <= 1).all() else self._refine(task, doubt)

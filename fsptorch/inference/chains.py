@@ -16,12 +16,14 @@ import numpy as np
 from tqdm import tqdm
 
 from fsptorch.engine.operator import Floats
+from fsptorch.errors import LimitError
 from fsptorch.inference.estimate import Fit, as_fit
 from fsptorch.inference.posterior import Posterior
 from fsptorch.inference.target import Points, Target
 from fsptorch.model.values import as_seconds, as_seed, as_whole
 from fsptorch.progress import Progress
 
+_MOST_DRAWS = 10**7
 _DAMPING = 0.0, 1.0, 30.0
 _ACCEPTANCE = 0.55
 _RIVAL = 6.0  # A maximum that is within this of the best gets chains too.
@@ -54,6 +56,8 @@ def sample_posterior(
     """
     fit, target = as_fit(fit), fit.target
     draws, chains = as_whole(draws, "draws", 4, 10**6), as_whole(chains, "chains", 2, 10**4)
+    if draws * chains > _MOST_DRAWS:
+        raise LimitError(f"{draws:,} draws × {chains:,} chains pass the limit of {_MOST_DRAWS:,}.")
     warmup, seed = as_whole(warmup, "warmup", 0, 10**6), as_seed(seed)
     seconds = as_seconds(seconds)
     identity = hashlib.sha256(f"{target.identity} {chains} {warmup} {seed}".encode()).hexdigest()

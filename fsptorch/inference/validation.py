@@ -20,7 +20,7 @@ from fsptorch.model.network import Model
 from fsptorch.model.values import as_whole
 from fsptorch.protocol.experiment import Experiment, as_experiments
 from fsptorch.simulation.paths import Gillespie
-from fsptorch.simulation.snapshots import simulate
+from fsptorch.simulation.snapshots import MAX_DATASETS, simulate
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -135,7 +135,10 @@ def validate(
     days = as_replicates(replicates)
     shared: dict[str, Any] = {"free": names, "method": method, "device": device}
     each = fisher(model, experiments, **shared).detach()
-    count, drawn = as_whole(datasets, "datasets", 10), method if simulator is None else simulator
+    count, drawn = (
+        as_whole(datasets, "datasets", 10, MAX_DATASETS),
+        method if simulator is None else simulator,
+    )
     data = simulate(
         model, experiments, datasets=count, replicates=days, seed=seed, method=drawn, device=device
     )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fsptorch.dynamics.crew import Listeners
 from fsptorch.dynamics.setup import Method, Setup
-from fsptorch.engine.devices import Device
+from fsptorch.engine.devices import Device, within_memory
 from fsptorch.errors import InputError, LimitError
 from fsptorch.fsp.method import FSP
 from fsptorch.information.outcomes import outcome_information
@@ -73,7 +73,8 @@ def unit_free_information(
             f"the limit of {_MOST_NUMBERS:.0e} numbers. Use fewer samples, or a coarser grid."
         )
     solve = outcome_information if isinstance(setup.method, FSP) else moment_information
-    return solve(setup, experiments, listeners)
+    with within_memory():
+        return solve(setup, experiments, listeners)
 
 
 def as_free(free: Sequence[str] | None, model: Model) -> tuple[str, ...]:

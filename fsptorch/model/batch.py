@@ -10,11 +10,12 @@ from torch import Tensor
 
 from fsptorch.engine.devices import Device, as_device
 from fsptorch.engine.operator import Floats
-from fsptorch.errors import InputError, ModelError, unknown
+from fsptorch.errors import InputError, LimitError, ModelError, unknown
 from fsptorch.model.expression import Expression
 from fsptorch.model.network import Model
 from fsptorch.model.values import as_mapping, as_tensor
 
+MAX_MEMBERS = 10**7
 Theta = Mapping[str, Any]
 
 
@@ -47,6 +48,10 @@ class Batch:
             raise InputError(f"theta: the shapes do not broadcast together: {shapes}.") from None
         if 0 in shape:
             raise InputError(f"theta holds no sample: its shape is {shape}.")
+        if np.prod(shape, dtype=float) > MAX_MEMBERS:
+            raise LimitError(
+                f"theta broadcasts to the shape {shape}, past the limit of {MAX_MEMBERS:,} members."
+            )
         device = as_device(device, (theta or {}).values())
         values = torch.empty(*shape, len(model.parameters), dtype=torch.float64, device=device)
         for column, (name, default) in enumerate(model.parameters.items()):

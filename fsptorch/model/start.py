@@ -58,7 +58,7 @@ def _column(name: str, column: Any, rows: int) -> NDArray[np.int32]:
     if bad.any():
         where = f" in row {bad.argmax() + 1}" * (rows > 1)
         raise InputError(
-            f'the count of "{name}"{where} is {counts[bad][0]:g}. '
+            f'the count of "{name}"{where} is {counts[bad][0]:.12g}. '
             f"Counts are whole numbers from 0 to {MAX_COUNT:,}."
         )
     return counts.astype(np.int32)

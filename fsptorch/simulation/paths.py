@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fsptorch.dynamics.setup import Method, Setup
-from fsptorch.engine.devices import Device, as_device
+from fsptorch.engine.devices import Device, as_device, within_memory
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import checkpoint, parallel_map
 from fsptorch.errors import Error, InputError, LimitError, ModelError
@@ -74,6 +74,7 @@ def sample_paths(
     return dict(zip(model.species, counts.unbind(-1), strict=True))
 
 
+@within_memory()
 def follow(
     model: Model,
     batch: Batch,

@@ -20,6 +20,7 @@ from fsptorch.simulation.paths import Gillespie
 from fsptorch.simulation.samplers import Sampler
 from fsptorch.solving import as_method
 
+MAX_DATASETS = 100_000
 MAX_CELLS = 10**8
 
 
@@ -50,7 +51,7 @@ def simulate(
         device: Where to solve.
     """
     experiments = as_experiments(experiment, model)
-    count = as_whole(1 if datasets is None else datasets, "datasets", 1)
+    count = as_whole(1 if datasets is None else datasets, "datasets", 1, MAX_DATASETS)
     method = method if isinstance(method, Gillespie) else as_method(method)
     days = as_replicates(replicates)
     batch = Batch.of(model, theta, "cpu" if isinstance(method, Gillespie) else device)
