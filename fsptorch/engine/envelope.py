@@ -40,11 +40,6 @@ class Envelope:
         """The mean number of entries on one side of the diagonal."""
         return float((self.last - self.first).mean()) / 2
 
-    @property
-    def widest(self) -> int:
-        """The furthest that an entry lies from the diagonal."""
-        return int((np.arange(len(self.first)) - self.first).max())
-
 
 @numba.njit(nogil=True, cache=True)
 def _lowest(source: NDArray[np.int32], place: Ints) -> Ints:

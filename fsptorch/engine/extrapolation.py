@@ -16,8 +16,7 @@ from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.engine.pieces import Pieces
 from fsptorch.engine.threads import checkpoint, share
 
-# Each is compiled apart. At the last, a step costs as much as an explicit one.
-_BANDS = 2, 3, 4, 5, 7, 11, 20
+_WIDEST = 16  # The band at which a step costs as much as an explicit one.
 _FINE = 1e-13  # With constant rates, the series serve better down to this tolerance.
 _TRAVEL = 30.0  # Widths by which z may move in one call. The set has to keep up with it.
 _MOST_STEPS = 100_000
@@ -36,7 +35,7 @@ class Extrapolation(UsesKernel, Stepper):
             and (varies or outlook.tolerance < _FINE)
             and self.kernel in ("auto", "numba")
             and operator.table.device.type == "cpu"
-            and operator.envelope.widest <= _BANDS[-1]
+            and operator.envelope.width <= _WIDEST
         ):
             return Offer(outlook.ahead[:, 0], np.full(len(rival), np.inf))
         pace = (
@@ -68,8 +67,9 @@ class Extrapolation(UsesKernel, Stepper):
         if pieces is None:
             return Outcome(result, np.zeros(count, bool), span / 8, np.zeros(count, np.int64))
         banded, order = operator.banded, operator.envelope.order
+        pattern = banded.source.numpy(), banded.slot.numpy(), banded.envelope.first
         arguments = (
-            (banded.source.numpy(), banded.slot.numpy()),
+            (*pattern, banded.envelope.last),
             (operator.table.numpy(), request.matrix),
             (pieces.slots, pieces.begin, pieces.edges, pieces.series),
             (request.begin, request.offsets, order, result.numpy()),
@@ -78,12 +78,12 @@ class Extrapolation(UsesKernel, Stepper):
         )
         # Each member's clock, next length, next output, and steps so far.
         state = np.stack([0 * span, span + (span == 0), request.begin[:-1], 0 * span], 1)
-        cost, reach = _nanoseconds(operator) * operator.size, (0,) * _band(operator)
+        cost = _nanoseconds(operator) * operator.size
 
         def work(members: Ints) -> None:
             while len(members):
                 checkpoint()
-                advance(*arguments, state, members, 1 + int(_WORK_PER_CALL / cost), reach)
+                advance(*arguments, state, members, 1 + int(_WORK_PER_CALL / cost))
                 going = (state[:, 2] <= request.last) & (state[:, 3] < _MOST_STEPS)
                 members = members[(going & (state[:, 1] > 0))[members]]
 
@@ -93,14 +93,10 @@ class Extrapolation(UsesKernel, Stepper):
         return Outcome(result, accurate, np.where(accurate, np.inf, span / 8), products)
 
 
-def _band(operator: Operator) -> int:
-    return next(band for band in _BANDS if band >= operator.envelope.widest)
-
-
 def _nanoseconds(operator: Operator) -> float:
     """For each row in one step."""
-    band, blocks = _band(operator), (operator.table.shape[2] + 2) // 4
-    return 8 * (5 + band + band**2 / 4 + blocks * (5 + 2 * band))
+    band, blocks = operator.envelope.width, (operator.table.shape[2] + 2) // 4
+    return 8 * (8 + 2 * band + band**2 / 3 + blocks * (5 + 2 * band))
 
 
 def _products(operator: Operator) -> float:

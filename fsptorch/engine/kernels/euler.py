@@ -49,28 +49,23 @@ def advance(
     state: Floats,
     members: Ints,
     budget: int,
-    reach: Any,
 ) -> None:
-    """Take that many steps in all, or fewer. A member that cannot go on gets a length of 0.
-
-    No entry is further than `len(reach)` from the diagonal. As a constant, that unrolls the loops.
-    """
-    source, slot = pattern
+    """Take that many steps in all, or fewer. A member that cannot go on gets a length of 0."""
+    source, slot, first, last = pattern
     slots, piece_begin, edges, series = pieces
     begin, offsets, order, result = outputs
-    rows, pad = len(source), len(reach)
-    size = rows + 2 * pad  # With rows of zeros at both ends.
-    band, vectors = _aligned(size * (2 * pad + 1)), _aligned(3 * size + 2)
+    rows, origin = len(source), np.cumsum(last - first + 1) - last - 1
+    band, vectors = _aligned(origin[-1] + rows), _aligned(3 * rows + 2)
     times, h = vectors[-2], vectors[-1]
     for m in members:
         if budget <= 0:
             return
         own = series[piece_begin[m] : piece_begin[m + 1]]
         rates, couplings, columns = _tables(source, slot, matrices[0][matrices[1][m]], slots, own)
-        entries = _entries(source, slot, rates[0], slots, pad)
+        entries = _entries(source, slot, origin, rates[0], slots, len(band))
         for c in range(columns, z.shape[2]):
             columns = c + 1 if z[m, :, c].any() else columns
-        slopes, new = _aligned((columns + 2) // 4 * 4 * size), np.zeros_like(z[m])
+        slopes, new = _aligned((columns + 2) // 4 * 4 * rows), np.zeros_like(z[m])
         clock, length, q, piece = state[m, 0], state[m, 1], int(state[m, 2]), piece_begin[m]
         while q < begin[m + 1] and length > 0 and budget > 0:
             if clock >= offsets[q]:
@@ -84,21 +79,21 @@ def advance(
             goal = min(offsets[q], edges[piece, 1]) if edges[piece, 1] > clock else offsets[q]
             count = np.ceil(0.95 * (goal - clock) / length)
             step = (goal - clock) / count
-            _spread(z[m], vectors, slopes, columns, pad)
+            _spread(z[m], vectors, slopes, columns)
             for part in range(1, _LANES + 1):
                 for n in range(_LANES):
                     h[n] = step / _PARTS[n] * (n + 1 >= part)
                     since = clock - edges[piece, 0] + step * min(part / _PARTS[n], 1.0)
                     times[n] = min(2 * since / (edges[piece, 1] - edges[piece, 0]) - 1, 1.0)
                 _evaluate(series[piece], slots, times, rates, columns)
-                _eliminate(entries, rates[0], h, band, vectors, reach)
-                _back(band, vectors[size:], vectors, _ONE, reach)
+                _eliminate(first, last, origin, entries, rates[0], h, band, vectors)
+                _back(last, origin, band, vectors[rows:], vectors, _ONE)
                 if columns > 1:
-                    _couple(couplings, rates, h, vectors, slopes, size, pad)
-                for top in range(0, len(slopes), 4 * size):
-                    _forward(band, slopes[top:], reach)
-                    _back(band, vectors[size:], slopes[top:], _BLOCK, reach)
-            excess = _combine(z[m], vectors, slopes, columns, tolerances, new, pad)
+                    _couple(couplings, rates, h, vectors, slopes, rows)
+                for top in range(0, len(slopes), 4 * rows):
+                    _forward(first, origin, band, slopes[top:])
+                    _back(last, origin, band, vectors[rows:], slopes[top:], _BLOCK)
+            excess = _combine(z[m], vectors, slopes, columns, tolerances, new)
             longer = step * min(max(0.85 * excess ** (-1 / _LANES), 0.1), 8.0)
             if excess <= 1:
                 clock = goal if count == 1 else clock + step
@@ -145,25 +140,21 @@ def _tables(source: Any, slot: Any, table: Floats, slots: Ints, series: Floats) 
 
 
 @_compiled
-def _entries(source: Any, slot: Any, rates: Floats, slots: Ints, pad: int) -> Any:
-    """The band of the constant rates; and the place and slot of each that varies, in order.
-
-    The rate from j to i is at j · (2 pad + 1) + pad + i − j, with the padding counted in both.
-    """
-    fixed, varies = (
-        np.zeros((len(source) + 2 * pad) * (2 * pad + 1)),
-        np.zeros(len(rates), np.bool_),
-    )
-    timed, count = np.full((source.size + 1, 2), len(fixed)), 0
+def _entries(source: Any, slot: Any, origin: Ints, rates: Floats, slots: Ints, size: int) -> Any:
+    """The band of the constant rates; and the place and slot of each that varies, row by row."""
+    fixed, varies = np.zeros(size), np.zeros(len(rates), np.bool_)
+    begin, timed = np.zeros(len(source) + 1, np.int64), np.empty((source.size, 2), np.int64)
     varies[slots] = True
     for i in range(len(source)):
+        begin[i + 1] = begin[i]
         for e in range(1, source.shape[1]):
-            at, s = (source[i, e] + pad) * (2 * pad + 1) + pad + i - source[i, e], slot[i, e]
+            at, s = origin[i] + source[i, e], slot[i, e]
             if varies[s]:
-                timed[count, 0], timed[count, 1], count = at, s, count + 1
+                timed[begin[i + 1], 0], timed[begin[i + 1], 1] = at, s
+                begin[i + 1] += 1
             else:
                 fixed[at] += rates[s, 0]
-    return fixed, timed[np.argsort(timed[: count + 1, 0])]
+    return fixed, begin, timed
 
 
 @numba.njit(inline="always")
@@ -173,11 +164,11 @@ def _place(column: int, row: int, rows: int) -> int:
 
 
 @_compiled
-def _spread(z: Floats, p: Floats, slopes: Floats, columns: int, pad: int) -> None:
+def _spread(z: Floats, p: Floats, slopes: Floats, columns: int) -> None:
     for i in range(len(z)):
-        store(p, pad + i, splat(z[i, 0], _ONE))
+        store(p, i, splat(z[i, 0], _ONE))
         for c in range(1, columns):
-            store(slopes, _place(c, pad + i, len(z) + 2 * pad), splat(z[i, c], _ONE))
+            store(slopes, _place(c, i, len(z)), splat(z[i, c], _ONE))
 
 
 @_compiled
@@ -195,90 +186,86 @@ def _evaluate(series: Floats, slots: Ints, times: Floats, rates: Floats, columns
 
 @_compiled
 def _eliminate(
-    entries: Any, rates: Floats, lengths: Floats, band: Floats, vectors: Floats, reach: Any
+    first: Ints,
+    last: Ints,
+    origin: Ints,
+    entries: Any,
+    rates: Floats,
+    lengths: Floats,
+    band: Floats,
+    vectors: Floats,
 ) -> None:
-    """Factorise column by column, and take p forward.
-
-    The vectors are p, the inverse pivots, and the slacks' shares of the pivots.
-    """
-    (fixed, timed), pad, e = entries, len(reach), 0
-    width, h, one = 2 * pad + 1, load(lengths, 0, _ONE), splat(1.0, _ONE)
-    size = len(band) // width
-    for j in range(pad, size - pad):
-        top = j * width
-        for d in range(width):
-            store(band, top + d, multiply(h, splat(fixed[np.uint64(top + d)], _ONE)))
-        while timed[np.uint64(e), 0] < top + width:
-            at, rate = timed[np.uint64(e), 0], load(rates, timed[np.uint64(e), 1], _ONE)
-            store(band, at, fma(h, rate, load(band, at, _ONE)))
-            e += 1
-        slack, x = one, load(vectors, j, _ONE)
-        for k in range(pad):  # What goes to an earlier row goes straight on.
-            earlier, rate = j - pad + k, load(band, top + k, _ONE)
-            below = earlier * width + pad
-            slack = fma(rate, load(vectors, 2 * size + earlier, _ONE), slack)
-            x = fma(load(band, below + pad - k, _ONE), load(vectors, earlier, _ONE), x)
-            for d in range(1, pad + 1):
-                if k + d != pad:
-                    own = load(band, top + k + d, _ONE)
-                    store(band, top + k + d, fma(rate, load(band, below + d, _ONE), own))
-        pivot = slack
-        for d in range(pad):
-            pivot = add(pivot, load(band, top + width - 1 - d, _ONE))
-        inverse = divide(one, pivot)
-        for d in range(pad + 1, width):
-            store(band, top + d, multiply(load(band, top + d, _ONE), inverse))
-        store(vectors, j, x)
-        store(vectors, size + j, inverse)
-        store(vectors, 2 * size + j, multiply(slack, inverse))
+    """Factorise, and take p forward. The vectors are p, the inverse pivots, and the slacks."""
+    fixed, begin, timed = entries
+    rows, filled, h, one = len(first), 0, load(lengths, 0, _ONE), splat(1.0, _ONE)
+    for k in range(rows):
+        end = last[np.uint64(k)] + 1
+        for row in range(filled, end):
+            i = np.uint64(row)
+            for j in range(origin[i] + first[i], origin[i] + last[i] + 1):
+                store(band, j, multiply(h, splat(fixed[np.uint64(j)], _ONE)))
+            store(vectors, 2 * rows + row, one)
+            for e in range(begin[i], begin[np.uint64(row + 1)]):
+                at, rate = timed[np.uint64(e), 0], load(rates, timed[np.uint64(e), 1], _ONE)
+                store(band, at, fma(h, rate, load(band, at, _ONE)))
+        filled, top = end, origin[np.uint64(k)]
+        pivot = slack = load(vectors, 2 * rows + k, _ONE)
+        for row in range(end - 1, k, -1):
+            pivot = add(pivot, load(band, origin[np.uint64(row)] + k, _ONE))
+        inverse, x = divide(one, pivot), load(vectors, k, _ONE)
+        store(vectors, rows + k, inverse)
+        for row in range(k + 1, end):
+            at = origin[np.uint64(row)]
+            share = multiply(load(band, at + k, _ONE), inverse)
+            store(band, at + k, share)
+            store(vectors, row, fma(share, x, load(vectors, row, _ONE)))
+            through = multiply(load(band, top + row, _ONE), inverse)
+            store(vectors, 2 * rows + row, fma(through, slack, load(vectors, 2 * rows + row, _ONE)))
+            for j in range(k + 1, end):
+                store(band, at + j, fma(share, load(band, top + j, _ONE), load(band, at + j, _ONE)))
 
 
 @_compiled
-def _forward(band: Floats, x: Floats, reach: Any) -> None:
-    pad, width = len(reach), 2 * len(reach) + 1
-    for i in range(pad, len(band) // width - pad):
-        value = load(x, i, _BLOCK)
-        for k in range(pad):
-            share = load(band, (i - pad + k) * width + 2 * pad - k, _ONE)
-            value = fma(tile(share, _BLOCK), load(x, i - pad + k, _BLOCK), value)
+def _forward(first: Ints, origin: Ints, band: Floats, x: Floats) -> None:
+    for i in range(len(first)):
+        value, at = load(x, i, _BLOCK), origin[np.uint64(i)]
+        for j in range(first[np.uint64(i)], i):
+            value = fma(tile(load(band, at + j, _ONE), _BLOCK), load(x, j, _BLOCK), value)
         store(x, i, value)
 
 
 @_compiled
-def _back(band: Floats, inverse: Floats, x: Floats, like: Any, reach: Any) -> None:
-    pad, width = len(reach), 2 * len(reach) + 1
-    for i in range(len(band) // width - pad - 1, pad - 1, -1):
-        value = load(x, i, like)
-        for k in range(pad):
-            rate = load(band, (i + pad - k) * width + k, _ONE)
-            value = fma(tile(rate, like), load(x, i + pad - k, like), value)
+def _back(last: Ints, origin: Ints, band: Floats, inverse: Floats, x: Floats, like: Any) -> None:
+    for i in range(len(last) - 1, -1, -1):
+        value, at = load(x, i, like), origin[np.uint64(i)]
+        for j in range(last[np.uint64(i)], i, -1):
+            value = fma(tile(load(band, at + j, _ONE), like), load(x, j, like), value)
         store(x, i, multiply(value, tile(load(inverse, i, _ONE), like)))
 
 
 @_compiled
 def _couple(
-    couplings: Any, rates: Floats, lengths: Floats, p: Floats, slopes: Floats, rows: int, pad: int
+    couplings: Any, rates: Floats, lengths: Floats, p: Floats, slopes: Floats, rows: int
 ) -> None:
     """Add h (∂A/∂θ) p, as what each reaction's derivative takes from one row to another."""
     h, minus, count = load(lengths, 0, _ONE), splat(-1.0, _ONE), rates.shape[1]
     for c, i, j, s in couplings:
-        flow = multiply(multiply(h, load(rates, c * count + s, _ONE)), load(p, pad + j, _ONE))
-        to, away = _place(c, pad + i, rows), _place(c, pad + j, rows)
+        flow = multiply(multiply(h, load(rates, c * count + s, _ONE)), load(p, j, _ONE))
+        to, away = _place(c, i, rows), _place(c, j, rows)
         store(slopes, to, add(flow, load(slopes, to, _ONE)))
         store(slopes, away, fma(minus, flow, load(slopes, away, _ONE)))
 
 
 @_compiled
 def _combine(
-    z: Floats, p: Floats, slopes: Floats, columns: int, tolerances: Any, new: Floats, pad: int
+    z: Floats, p: Floats, slopes: Floats, columns: int, tolerances: Any, new: Floats
 ) -> float:
     """Extrapolate, and give the worst row's error over the allowed one."""
     best, apart, worst = load(_WEIGHTS, 0, _ONE), load(_WEIGHTS, 1, _ONE), 1e-30
     for i in range(len(z)):
         error = size = 0.0
         for c in range(columns):
-            at = _place(c, pad + i, len(z) + 2 * pad)
-            lanes = load(slopes, at, _ONE) if c else load(p, pad + i, _ONE)
+            lanes = load(slopes, _place(c, i, len(z)), _ONE) if c else load(p, i, _ONE)
             new[i, c] = total(multiply(best, lanes))
             error, size = error + abs(total(multiply(apart, lanes))), size + abs(new[i, c])
         excess = error / (tolerances[0] * size + tolerances[1])
