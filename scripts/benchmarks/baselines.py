@@ -245,15 +245,20 @@ def calibrate(
     roomy: tuple[int, ...],
     answer: Answer = fims,
     excess: Excess = lambda a, b: error(a, b) / PROMISE,
+    known: np.ndarray | None = None,
 ) -> tuple[Setting, np.ndarray]:
-    """The fastest setting whose error over the promised one is below 1, and the true answer."""
+    """The fastest setting whose error over the promised one is below 1, and the true answer.
+
+    A known answer spares the largest solves. If it is wrong, no setting will match it.
+    """
     boxes = _boxes(job, roomy)
-    truth = answer(job, _careful(boxes[-2]), np.inf)
+    truth = answer(job, _careful(boxes[-2]), np.inf) if known is None else known
 
     def enough(box: tuple[int, ...]) -> bool:
         return excess(answer(job, _careful(box), np.inf), truth) < 0.9
 
-    box = boxes[bisect_left(boxes, True, hi=len(boxes) - 2, key=enough)]
+    most = 4 if known is not None and enough(boxes[4]) else len(boxes) - 2
+    box = boxes[bisect_left(boxes, True, hi=most, key=enough)]
     methods = ["RK23", "RK45", "expm_multiply"]
     if _narrow(box):  # On a wide box, one of its factorisations outlasts the others' whole solves.
         methods.insert(0, "BDF")

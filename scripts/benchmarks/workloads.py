@@ -96,9 +96,12 @@ def toggle_study(samples: int = 100, solves: int = 3) -> Iterator[Row]:
     for _ in range(solves):
         sample, designs = random.integers(samples), random.choice(protocols)
         values = {name: float(theta[name][sample]) for name in study.model.parameters}
-        job = system.job(np.array(list(values.values())), [study.designs[i] for i in designs])
-        setting, truth = baselines.calibrate(job, system.roomy)
+        own = [study.designs[i] for i in designs]
+        job = system.job(np.array(list(values.values())), own)
+        finer = ft.fisher(study.model, own, values, method=ft.FSP(1e-9)).numpy() / own[0].cells[0]
+        setting, truth = baselines.calibrate(job, system.roomy, known=finer)
         seconds.append(timed(partial(baselines.fims, job, setting))[0])
+        print(f"  SciPy: {seconds[-1]:.1f} s ({setting})", file=sys.stderr, flush=True)
         fims = ft.fisher(study.model, study.designs, values)[designs].numpy()
         errors.append(baselines.error(fims, truth * study.designs[0].cells[0]))
     scipy = np.mean(seconds) * samples * len(protocols)
