@@ -18,7 +18,7 @@ from fsptorch.fsp.states import StateSet
 
 _FIRST_GROWTH = 30_000  # States that may be added on a guess alone.
 # As shares of the probability that a step should lose at most:
-_FIRST_AIM = 1.0  # The leak that the first guess aims at,
+_FIRST_AIM = 0.6  # The leak that the first guess aims at,
 _LATER_AIM = 0.1  # and later ones.
 _NEARLY = 0.8  # A leak that calls for more states before the next step.
 _KEEP = 3e-6  # The least likely state to keep.
