@@ -179,7 +179,9 @@ def _information(job: Job, setting: Setting, found: dict[float, np.ndarray]) -> 
     each = {}
     for stop, z in found.items():
         z = z.sum(hidden).reshape(len(z), -1)
-        z = z[:, z[0] > min(1e-14, setting.tolerance * 1e-8)]
+        # On a wide box, the explicit methods' noise in the far tail would pass for information.
+        least = max(min(1e-14, setting.tolerance * 1e-8), 0 if _narrow(setting.box) else 1e-15)
+        z = z[:, z[0] > least]
         each[stop] = (z[1:] / z[0]) @ z[1:].T
     return np.array([sum(each[stop] for stop in design) for design in job.designs])
 

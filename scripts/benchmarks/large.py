@@ -1,14 +1,17 @@
 """Three large models. SciPy is given a sparse matrix on the states that fsptorch found."""
 
+import resource
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 import scipy.sparse as sp
 import torch
 from scipy.integrate import solve_ivp
 from scipy.sparse.linalg import expm_multiply
 
 import fsptorch as ft
+from fsptorch.fsp.lattice import locate
 from scripts.benchmarks.rows import Row, timed
 
 _V = 6.0221415e8
@@ -53,11 +56,14 @@ def large() -> Iterator[Row]:
         except ft.LimitError as error:
             yield Row(f"large: {name}", "refused", "5×", False, str(error)[:90])
             continue
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         exported = ft.generator(model, ft.Experiment([end]))
         entries = exported.matrix.values().numpy(), tuple(exported.matrix.indices().numpy())
         matrix, start = sp.csr_array(entries, exported.matrix.shape), exported.start.numpy()
         span = _TRIAL / abs(matrix.diagonal()).max()
-        start = expm_multiply(matrix * span, start)  # Past the first transient.
+        # From the first state alone, a short stretch would not reach the rates that limit the step.
+        rows = locate(exported.states.int().numpy(), found.states.int().numpy())
+        start = np.bincount(rows[rows >= 0], found.probability[0, rows >= 0], len(start))
         calls = [partial(expm_multiply, matrix * span, start)]
         calls += [
             partial(
@@ -74,7 +80,7 @@ def large() -> Iterator[Row]:
         ]
         scipy = min(timed(call)[0] for call in calls) * end / span
         lost, states = float(found.lost_mass.max()), found.effort.states
-        detail = f"{own:.1f} s, {states:,} states; SciPy {scipy:.0f} s, {len(start):,} states"
+        detail = f"{own:.1f} s, {states:,} states, {peak:.1f} GiB; SciPy {scipy:.0f} s"
         yield Row(
             f"large: {name}", f"{scipy / own:.3g}×", "5×", scipy / own >= 5 and lost < 1e-6, detail
         )
