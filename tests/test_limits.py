@@ -47,7 +47,7 @@ def test_hopeless_models_are_refused_before_the_memory_runs_out():
     assert done.returncode == 0, done.stderr
     refusals = done.stdout.splitlines()
     assert len(refusals) == sum(map(len, HOPELESS.values()))
-    assert all(re.search("the limit|without bound|propensity is inf", line) for line in refusals)
+    assert all(re.search("the limit|max_events|without bound|is inf", line) for line in refusals)
     assert "memory ran out" not in done.stdout
 
 

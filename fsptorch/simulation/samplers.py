@@ -8,12 +8,14 @@ import numpy as np
 import torch
 
 from fsptorch.dynamics.setup import Method, Setup
+from fsptorch.engine.automatic import Automatic
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import LimitError, UnsuitedError
 from fsptorch.fsp.method import FSP
 from fsptorch.fsp.solve import solve_projected
 from fsptorch.model.batch import Batch
 from fsptorch.model.network import Model
+from fsptorch.moments.method import MomentMethod
 from fsptorch.moments.solution import solve_moments
 from fsptorch.protocol.experiment import Experiment, readout
 from fsptorch.simulation.paths import Gillespie, follow
@@ -50,9 +52,12 @@ class Sampler:
             return lambda i: self._paths([self.experiment.times[i]], self.sizes[i], method)[:, :, 0]
         if isinstance(method, FSP):
             return self._states(method)
-        members = len(self.batch)
+        assert isinstance(method, MomentMethod)
+        members, small = len(self.batch), FSP(integrator=Automatic(method.kernel))
         with suppress(LimitError, UnsuitedError):
-            return self._states(FSP(max_states=_FEW_STATES, max_work=_LITTLE_WORK / members))
+            return self._states(
+                replace(small, max_states=_FEW_STATES, max_work=_LITTLE_WORK / members)
+            )
         means, squares = self._moments(method)
         with suppress(LimitError):
             brief = Gillespie(max(_FEW_EVENTS // (members * min(sum(self.sizes), _POOL)), 1))

@@ -89,9 +89,9 @@ def large() -> Iterator[Row]:
 def on_two_threads() -> Iterator[Row]:
     """One model, whose rows the threads share."""
     seconds = []
-    for threads in 1, 2, 1, 2, 1:
+    for threads in 2, 1, 2, 1:
         torch.set_num_threads(threads)
-        seconds.append(timed(partial(ft.solve, REPRESSILATOR, ft.Experiment([10])))[0])
-    one, two = min(seconds[::2]), min(seconds[1::2])
-    detail = f"the repressilator: {one:.1f} s on one, {two:.1f} s on two"
+        seconds.append(timed(partial(ft.solve, GOUTSIAS, ft.Experiment([140])))[0])
+    two, one = min(seconds[::2]), min(seconds[1::2])
+    detail = f"Goutsias to t = 140: {one:.1f} s on one, {two:.1f} s on two"
     yield Row("large-threads", f"{one / two:.2f}×", "1×", one > two, detail)

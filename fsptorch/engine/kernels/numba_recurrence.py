@@ -27,7 +27,7 @@ from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.engine.threads import checkpoint, in_step, share
 
 _WORK_PER_CALL = 30_000_000  # Compiled code cannot be interrupted, so it returns this often.
-_ROWS_PER_THREAD = 20_000  # Enough to repay a wait for the others after every term.
+_ROWS_PER_THREAD = 80_000  # Enough to repay a wait for the others after every term.
 
 
 def run(job: Recurrence, first: Ints, last: Ints) -> None:
