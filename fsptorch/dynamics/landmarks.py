@@ -155,12 +155,11 @@ def scan(
         crossed, kinds = watch.crossings(values)
         gaps = np.flatnonzero(crossed.any(1) & (np.diff(owner) == 0))
         gaps = gaps[np.diff(times)[gaps] > nudge / 4]
-        close = _grazing(watch, values, times, owner, nudge)
         if len(gaps):
             owner, ends = _narrowed(rates, owner[gaps], times[gaps[:, None] + [0, 1]], nudge / 4)
             # Look closely on both sides of each zero.
             points = np.concatenate([ends, ends[:, :1] + around[owner]], 1)
-        elif len(close):
+        elif len(close := _grazing(watch, values, times, owner, nudge)):
             owner, points = owner[close], np.linspace(times[close], times[close + 1], 33, axis=1)
         else:
             break

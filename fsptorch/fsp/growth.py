@@ -55,7 +55,8 @@ class Guess:
         weight = weight.clip(max=1e280)
         lattice, rates, best = self._follow(_GENEROUS * weight)
         rows = np.flatnonzero(best > 0)
-        exits = rates[rows].sum(1) + 1 / self.horizon
+        rates = rates[rows]
+        exits = rates.sum(1) + 1 / self.horizon
         traffic = best[rows] / _GENEROUS
         if not self.closed:  # All the time is spent somewhere.
             traffic *= self.horizon * (weight.sum() / (traffic / exits).sum())
@@ -64,7 +65,7 @@ class Guess:
             place = np.full(len(lattice.states) + 2, -1)  # The last two are for no state at all.
             place[self.closed + rows] = np.arange(len(rows))
             target = place[lattice.target[self.closed + rows]]
-            _sweep(target, rates[rows] / exits[:, None], source, traffic)
+            _sweep(target, rates / exits[:, None], source, traffic)
         else:
             traffic *= _UNSWEPT
         order = np.argsort(traffic)

@@ -1,4 +1,4 @@
-"""The recurrence on the CPU: a row's columns are one vector, and members go to threads.
+"""The recurrence on the CPU: a row's columns are one vector, and threads share members or rows.
 
 The loop is bound by its loads, so an entry's two indices are read as one word.
 """
