@@ -29,7 +29,7 @@ def attractors(moves: Moves, conditions: Conditions, first: Counts, probability:
     def rates(x: Floats) -> Floats:
         """For (..., point, species)."""
         flat = x.reshape(-1, size).clip(min=0)
-        found = move_rates(moves, conditions, np.resize(matrix, len(flat)), flat)
+        found = move_rates(moves, conditions, np.resize(matrix, len(flat)))(flat)
         return found.reshape(*x.shape[:-1], len(moves))
 
     if not moves:

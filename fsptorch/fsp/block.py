@@ -151,8 +151,8 @@ class Block:
             state = self.states[order[np.searchsorted(mass, mass[-1] / 2)]]
 
             def rates(ahead: float, counts: Floats) -> Floats:
-                return move_rates(
-                    problem.moves, self._conditions(ahead), self.matrix[member], counts
+                return move_rates(problem.moves, self._conditions(ahead), self.matrix[member])(
+                    counts
                 )
 
             left = march.end[member] - march.clock[member]

@@ -1,7 +1,6 @@
 """Decide which states a block should hold, from where its probability is and where it leaks."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -140,12 +139,12 @@ class Frontier:
         with torch.no_grad():
             conditions = drive.at(np.full(32, guide), drive.spans[guide, 0] + ahead)
         counts = np.ones((32, len(self._problem.model.species)))
-        total = move_rates(self._problem.moves, conditions, np.arange(32), counts).sum(1)
+        total = move_rates(self._problem.moves, conditions, np.arange(32))(counts).sum(1)
         return list({ahead[total.argmin()], ahead[total.argmax()]})
 
     def _guess(
         self, states: Counts, closed: int, guide: int, horizon: float, most: int, ahead: float
     ) -> Guess:
         moves = self._problem.moves
-        rates = partial(move_rates, moves, self._conditions(ahead), guide)
+        rates = move_rates(moves, self._conditions(ahead), guide)
         return Guess(states, closed, moves.steps, rates, max(horizon, 1e-150), most)

@@ -14,13 +14,12 @@ from fsptorch.engine.operator import Floats, Ints
 from fsptorch.fsp import paths
 from fsptorch.fsp.lattice import NEGATIVE, Counts, Lattice
 
-_FIRST_CANDIDATES = 2500
-_FIRST_DEPTH = 150
-_DEEPEST = 50_000  # It doubles with each round.
+_FEWEST = 300  # States to explore in a round.
 _MOST_CANDIDATES = 12  # Per state that may be chosen.
 _MOST_NUMBERS = 2 * 10**7  # Candidates × (moves + species), which bounds the memory.
-_GENEROUS = 3e5  # Paths this much less likely than the allowed leak are followed.
-_SWEEPS = 36
+_GENEROUS = 1e5  # Paths this much less likely than the allowed leak are followed.
+_SWEEPS = 12  # Between two looks at how many states are busy.
+_MOST_LOOKS = 10
 _WORTH_SWEEPS = 1500  # With fewer states than this, it is cheaper to take
 _UNSWEPT = 100.0  # this margin.
 
@@ -55,8 +54,8 @@ class Guess:
         weight = weight.clip(max=1e280)
         lattice, rates, best = self._follow(_GENEROUS * weight)
         rows = np.flatnonzero(best > 0)
-        rates = rates[rows]
-        exits = rates.sum(1) + 1 / self.horizon
+        rates = rates.take(rows, 0)
+        exits = rates @ np.ones(rates.shape[1]) + 1 / self.horizon
         traffic = best[rows] / _GENEROUS
         if not self.closed:  # All the time is spent somewhere.
             traffic *= self.horizon * (weight.sum() / (traffic / exits).sum())
@@ -64,32 +63,35 @@ class Guess:
             source = np.pad(weight, (0, len(best) - len(weight)))[rows]
             place = np.full(len(lattice.states) + 2, -1)  # The last two are for no state at all.
             place[self.closed + rows] = np.arange(len(rows))
-            target = place[lattice.target[self.closed + rows]]
-            _sweep(target, rates / exits[:, None], source, traffic)
+            target = place.take(lattice.target.take(self.closed + rows, 0))
+            _sweep(target, rates, exits, source, traffic)
         else:
             traffic *= _UNSWEPT
         order = np.argsort(traffic)
-        return lattice.states[self.closed + rows[order[traffic[order].cumsum() > 1]]]
+        return lattice.states.take(self.closed + rows[order[traffic[order].cumsum() > 1]], 0)
 
     def _follow(self, weight: Floats) -> tuple[Lattice, Floats, Floats]:
         """The lattice; and for its open states, their rates and any likelihood that passes."""
         seeds = edge = np.flatnonzero(weight > 1)
-        count, depth, floor, most = _FIRST_CANDIDATES, _FIRST_DEPTH, 1.0, self.most + len(seeds)
-        lattice = Lattice(self.states, self.changes, 2 * count + len(self.states) // 2)
+        count, floor, reached, most = _FEWEST, 1.0, len(seeds), self.most + len(seeds)
+        lattice = Lattice(self.states, self.changes, 8 * count + len(self.states) // 2)
         lattice.target[: self.closed] = NEGATIVE
         search, first = paths.Search(self.changes, weight, self.horizon), self.closed
         room = min(_MOST_CANDIDATES * most, _MOST_NUMBERS // (1 + sum(self.changes.shape)))
         while True:
-            lattice.explore(first + edge, depth, count)
+            lattice.explore(first + edge, count, count)
             new = lattice.states[first + len(search.rates) :]
             search.extend(new, self.rates(new))
-            edge, reached = search.spread(lattice.target[first:], first, edge, floor)
-            if reached > most:
-                floor = np.partition(search.best, -most)[-most]
+            edge, risen = search.spread(lattice.target[first:], first, edge, floor)
+            if (reached := reached + risen) > most:
+                floor, reached = np.partition(search.best, -most)[-most], most
                 edge = edge[search.best[edge] > floor]
             if not len(edge) or len(search.best) - len(weight) > room:
                 break
-            count, depth = max(count, reached // 4), min(2 * depth, _DEEPEST)
+            # States are explored before it is known which are wanted, so rounds that waste shrink.
+            count = max(
+                int(1.25 * count * (risen / max(len(new), 1)) ** 0.7), _FEWEST, reached // 50
+            )
         best = search.best * (search.best > floor)
         best[seeds] = search.best[seeds]
         return lattice, search.rates, best
@@ -107,17 +109,22 @@ def completed(states: Counts, changes: Counts) -> Counts:
 
 
 @numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
-def _sweep(target: Ints, chance: Floats, source: Floats, traffic: Floats) -> None:
+def _sweep(target: Ints, rates: Floats, exits: Floats, source: Floats, traffic: Floats) -> None:
     """Give each state the traffic that reaches it, outward and back again."""
     origin, share = np.zeros(target.shape, np.uint32), np.zeros(target.shape)
     for i in range(len(target)):
         for r in range(target.shape[1]):
             if target[i, r] >= 0:
-                origin[target[i, r], r], share[target[i, r], r] = i, chance[i, r]
-    for turn in range(_SWEEPS):
-        for k in range(len(target)):
-            j = np.uint64(len(target) - 1 - k if turn % 2 else k)
-            total = source[j]
-            for r in range(target.shape[1]):
-                total += share[j, r] * traffic[origin[j, r]]
-            traffic[j] = total
+                origin[target[i, r], r], share[target[i, r], r] = i, rates[i, r] / exits[i]
+    busy = np.inf
+    for look in range(_MOST_LOOKS):
+        for turn in range(_SWEEPS):
+            for k in range(len(target)):
+                j = np.uint64(len(target) - 1 - k if turn % 2 else k)
+                total = source[j]
+                for r in range(target.shape[1]):
+                    total += share[j, r] * traffic[origin[j, r]]
+                traffic[j] = total
+        before, busy = busy, (traffic > 1e-3).sum()
+        if look > 1 and abs(busy - before) < 0.015 * busy:
+            break

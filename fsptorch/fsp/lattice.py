@@ -4,6 +4,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from fsptorch.engine.compiled import uncounted
 from fsptorch.engine.operator import Ints
 
 Counts = NDArray[np.int32]
@@ -21,7 +22,7 @@ class Lattice:
         self._moves, self._size = moves, 0
         self._found, self._target = states[:0], np.empty((0, len(moves)), np.int32)
         self._reserve(len(states) + spare)
-        self.rows, self._size = _enter(self._found, self._index, np.ascontiguousarray(states))
+        self.rows = self._enter(np.ascontiguousarray(states))
 
     @property
     def states(self) -> Counts:
@@ -56,55 +57,70 @@ class Lattice:
         self._index = np.full(2 << room.bit_length(), -1, np.int32)
         self._target[: len(target)] = target
         if len(states):
-            _enter(self._found, self._index, states)
+            self._enter(states)
+
+    def _enter(self, states: Counts) -> Ints:
+        rows, stay = np.empty(len(states), np.int64), np.zeros(states.shape[1], np.int32)
+        self._size = _enter(self._found, self._index, states, stay, rows)
+        return rows
 
 
 @numba.njit(inline="always")
-def _row(found: Counts, index: Counts, size: int) -> int:
-    """Of the state written just past the end; if it is new, it is entered there."""
+def _key(states: Counts, i: int) -> int:
+    """It is linear, so a move changes every state's key by the same amount."""
     key = 0
-    for s in range(found.shape[1]):
-        key = (key + found[size, s]) * 0x2545F4914F6CDD1D
-    place, row, same = key >> 32, -1, False
-    while not same:
+    for s in range(states.shape[1]):
+        key = (key + states[np.uint64(i), s]) * 0x2545F4914F6CDD1D
+    return key
+
+
+@numba.njit(inline="always")
+def _row(found: Counts, index: Counts, size: int, key: int, state: Counts, move: Counts) -> int:
+    """Of the state after the move, which has that key. If it is new, it is entered at the end."""
+    place, row, apart = key >> 32, 0, 1
+    while apart:
         place = (place + 1) & (len(index) - 1)
-        if index[np.uint64(place)] < 0:
-            index[np.uint64(place)] = size
-        row, same = index[np.uint64(place)], True
-        for s in range(found.shape[1]):
-            same &= found[np.uint64(row), s] == found[size, s]
+        row, apart = np.int64(index[np.uint64(place)]), 0
+        if row < 0:
+            index[np.uint64(place)] = row = size
+            for s in range(len(state)):
+                found[np.uint64(size), s] = state[s] + move[s]
+        else:
+            for s in range(len(state)):
+                apart |= state[s] + move[s] - found[np.uint64(row), s]
     return row
 
 
-@numba.njit(cache=True, nogil=True)
-def _enter(found: Counts, index: Counts, states: Counts) -> tuple[Ints, int]:
-    rows, size = np.empty(len(states), np.int64), 0
+@uncounted
+def _enter(found: Counts, index: Counts, states: Counts, stay: Counts, rows: Ints) -> int:
+    size = 0
     for i in range(len(states)):
-        for s in range(states.shape[1]):
-            found[size, s] = states[i, s]
-        rows[i] = _row(found, index, size)
+        rows[i] = _row(found, index, size, _key(states, i), states[i], stay)
         size += rows[i] == size
-    return rows, size
+    return size
 
 
-@numba.njit(cache=True, nogil=True)
+@uncounted
 def _explore(
     found: Counts, index: Counts, target: Counts, moves: Counts, queue: Ints, at: Ints, size: int
 ) -> int:
     """Until the queue or the room runs out. Gives the new size."""
-    head, tail, layer, depth = at
+    head, tail, layer, depth = at[0], at[1], at[2], at[3]
     while head < tail and size + len(moves) < len(found):
         if head == layer:
             layer, depth = tail, depth - 1
-        i, head = queue[head], head + 1
+        i, head = np.uint64(queue[head]), head + 1
+        key = _key(found, i)
         for r in range(len(moves)):
-            least = 0
+            signs = 0
             for s in range(found.shape[1]):
-                found[size, s] = found[i, s] + moves[r, s]
-                least = min(least, found[size, s])
-            j = target[i, r] = NEGATIVE if least < 0 else _row(found, index, size)
+                signs |= found[i, s] + moves[r, s]
+            if signs < 0:
+                target[i, r] = NEGATIVE
+                continue
+            j = target[i, r] = _row(found, index, size, key + _key(moves, r), found[i], moves[r])
             size += j == size
-            if depth > 1 and tail < len(queue) and j >= 0 and target[j, 0] == UNEXPLORED:
+            if depth > 1 and tail < len(queue) and target[np.uint64(j), 0] == UNEXPLORED:
                 queue[tail], target[j, 0], tail = j, _QUEUED, tail + 1
     at[0], at[1], at[2], at[3] = head, tail, layer, depth
     return size
@@ -124,4 +140,6 @@ def locate(states: Counts, queries: Counts) -> Ints:
 
 def ordered(states: Counts) -> Counts:
     """The states in lexicographic order, which keeps neighbours close in memory."""
-    return states[np.lexsort(states.T[::-1])]
+    # NumPy sorts short integers by their digits, which is several times faster.
+    keys = states.T[::-1].astype(np.min_scalar_type(states.max(initial=0)))
+    return states.take(np.lexsort(keys), 0)

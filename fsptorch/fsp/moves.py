@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from fsptorch.errors import LimitError, ModelError
 from fsptorch.fsp.hidden import Hidden
 from fsptorch.fsp.lattice import Counts, distinct
 from fsptorch.model.batch import Batch
+from fsptorch.model.expression import Expression
 from fsptorch.model.functions import Function
 from fsptorch.model.network import Model
 
@@ -95,6 +96,20 @@ class Moves(list[Move]):
             self.append(Move(reactions, tuple(species.tolist()), jumps, sizes))
         self.changes = np.concatenate([changes[:0], *(move.changes for move in self)])
         self.steps = np.concatenate([changes[:0], *(move.changes[:1] for move in self)])
+
+    @cached_property
+    def factors(self) -> tuple[list[Expression], Ints]:
+        """What the rates of `steps` are made of, and (reaction, 3): its move, and its factors.
+
+        A burst that cannot be empty counts as so many single steps. Others have a factor of -1.
+        """
+        factors, owner = list[Expression](), []
+        for m, move in enumerate(self):
+            for reaction in (self.model.reactions[r] for r in move.reactions):
+                burst = reaction.burst if move.sizes is not None and move.sizes[0] else None
+                owner.append((m, len(factors), len(factors) + 1 if burst else -1))
+                factors += [reaction.propensity, *(burst or ())[1:]]
+        return factors, np.array(owner, np.int64).reshape(-1, 3)
 
     def never(self, move: Move, counts: Counts) -> Mask:
         """Whether its rate is 0 at those counts of its species, whatever else the rate reads."""

@@ -14,10 +14,12 @@ its rates, which nearly cancel, would hide the slow ones that decide how far the
 """
 
 import math
+from typing import Any
 
 import numba
 import numpy as np
 
+from fsptorch.engine.compiled import compiled, uncounted
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.fsp.lattice import UNEXPLORED, Counts
 
@@ -25,8 +27,9 @@ _ASKEW = 0.85  # Paths go by one move at a time, so the full price would oversta
 _MEMORY = 0.85  # Of the heading, from one move to the next.
 _LEVEL = 2.0  # Likelihoods within this factor are taken in any order,
 _BETTER = 1.05  # and one has to grow by this factor to be passed on again.
-_UP, _DOWN, _PLACE, _HEADING = range(4)  # What is known of a state on each axis.
-_compiled = numba.njit(cache=True, nogil=True, error_model="numpy")
+_FIRST_ROOM = 25_000  # Memory costs nothing until it is touched.
+_UP, _DOWN, _PLACE, _HEADING = range(4)  # What is known of a state on each axis,
+_METRIC, _DRIFT, _SHARE = range(3)  # and, before the heading, of the one that is being left.
 
 
 class Search:
@@ -45,8 +48,8 @@ class Search:
     def __init__(self, changes: Counts, weight: Floats, horizon: float) -> None:
         self.best, self.rates = weight, np.empty((0, len(changes)))
         self._changes, self._horizon = changes, horizon
-        self._arrays: tuple[np.ndarray, ...]
-        self._arrays = self.rates, np.empty((0, changes.shape[1], 4)), np.empty(0, np.int64)
+        known, origin = np.empty((0, changes.shape[1], 4)), np.empty(0, np.int64)
+        self._arrays: tuple[np.ndarray, ...] = self.rates, known, origin, weight
 
     def extend(self, states: Counts, rates: Floats) -> None:
         """Add states. The first ones decide the axes."""
@@ -55,12 +58,10 @@ class Search:
             self._axes = _axes(self._changes, rates.sum(0))
             self._steps = (self._changes @ self._axes).round(6)
         if size > len(self._arrays[0]):
-            self._arrays = tuple(_roomier(each[:old], 3 * size) for each in self._arrays)
-        all_rates, known, origin = self._arrays
-        all_rates[old:size], origin[old:size] = rates, np.arange(old, size)
-        _describe(known[old:size], states, rates, self._axes, self._steps)
-        self.rates = all_rates[:size]
-        self.best = np.append(self.best, np.zeros(size - len(self.best)))
+            room = max(3 * size, _FIRST_ROOM)
+            self._arrays = tuple(_roomier(each[: len(self.best)], room) for each in self._arrays)
+        _describe(*self._arrays, old, len(self.best), states, rates, self._axes, self._steps)
+        self.rates, self.best = self._arrays[0][:size], self._arrays[3][:size]
 
     def spread(self, target: Counts, first: int, active: Ints, floor: float) -> tuple[Ints, int]:
         """Pass likelihood on from the active states, down to the floor.
@@ -68,10 +69,14 @@ class Search:
         The targets, (state, move), count the states from `first`.
 
         Returns:
-            The states above the floor that are left unexplored, and the number of all above it.
+            The states above the floor that are left unexplored, and how many rose above it.
         """
-        arrays = *self._arrays, self._steps, self.best
-        return _spread(target, first, *arrays, active, floor, self._horizon)
+        arrays, size = (*self._arrays[:3], self._steps, self.best), len(self.best)
+        queued, (queue, edge) = np.zeros(size, np.bool_), np.empty((2, size + 1), np.int64)
+        queued[active], queue[: len(active)] = True, active
+        work = queued, queue, edge, np.empty((self._steps.shape[1], 4))
+        unexplored, risen = _spread(target, first, *arrays, work, len(active), floor, self._horizon)
+        return edge[:unexplored], risen
 
 
 def _roomier(rows: np.ndarray, room: int) -> np.ndarray:
@@ -88,7 +93,7 @@ def _axes(changes: Counts, rates: Floats) -> Floats:
     return np.linalg.inv(candidates[_independent(candidates)])
 
 
-@_compiled
+@compiled
 def _independent(vectors: Floats) -> Ints:
     """Those that are no combination of earlier ones."""
     rest, chosen = vectors.copy(), np.zeros(len(vectors), np.bool_)
@@ -100,21 +105,38 @@ def _independent(vectors: Floats) -> Ints:
     return np.flatnonzero(chosen)
 
 
-@_compiled
-def _describe(known: Floats, counts: Counts, rates: Floats, axes: Floats, steps: Floats) -> None:
-    for i in range(len(known)):
+@compiled
+def _describe(
+    all_rates: Floats,
+    known: Floats,
+    origin: Ints,
+    best: Floats,
+    old: int,
+    weighted: int,
+    counts: Counts,
+    rates: Floats,
+    axes: Floats,
+    steps: Floats,
+) -> None:
+    """Enter new states after the old ones. The first so many already have their likelihood."""
+    best[weighted : old + len(counts)] = 0
+    rise, fall = np.maximum(steps, 0), np.maximum(-steps, 0)
+    for n in range(len(counts)):
+        i = np.uint64(old + n)
+        origin[i] = i
+        for r in range(len(steps)):
+            all_rates[i, r] = rates[n, r]
         for k in range(axes.shape[1]):
             up = down = place = 0.0
             for r in range(len(steps)):
-                up += rates[i, r] * max(steps[r, k], 0.0)
-                down -= rates[i, r] * min(steps[r, k], 0.0)
+                up, down = up + rates[n, r] * rise[r, k], down + rates[n, r] * fall[r, k]
             for s in range(len(axes)):
-                place += counts[i, s] * axes[s, k]
+                place += counts[n, s] * axes[s, k]
             known[i, k, _UP], known[i, k, _DOWN] = up, down
             known[i, k, _PLACE], known[i, k, _HEADING] = place, 0.0
 
 
-@_compiled
+@uncounted
 def _spread(
     target: Counts,
     first: int,
@@ -123,17 +145,16 @@ def _spread(
     origin: Ints,
     steps: Floats,
     best: Floats,
-    active: Ints,
+    work: Any,
+    waiting: int,
     floor: float,
     horizon: float,
-) -> tuple[Ints, int]:
-    queued, queue = np.zeros(len(best), np.bool_), np.empty(len(best) + 1, np.int64)
-    queued[active], queue[: len(active)] = True, active
-    head, tail, waiting = 0, len(active), len(active)
+) -> tuple[int, int]:
+    queued, queue, edge, here = work
+    head, tail, unexplored, risen = 0, waiting, 0, 0
     level, highest, passed = np.inf, 0.0, 0
-    share, heading = np.empty(steps.shape[1]), np.empty(steps.shape[1])
-    while waiting:
-        i, head = queue[head], head + 1 if head < len(best) else 0
+    while waiting and len(steps):
+        i, head = np.uint64(queue[head]), head + 1 if head < len(best) else 0
         if best[i] < level:  # It goes round, until all that wait are below the level.
             queue[tail], tail = i, tail + 1 if tail < len(best) else 0
             highest, passed = max(highest, best[i]), passed + 1
@@ -141,77 +162,71 @@ def _spread(
                 level, highest, passed = highest / _LEVEL, 0.0, 0
             continue
         queued[i], waiting, passed = False, waiting - 1, 0
-        _shares(target, first, known, steps, i, share)
+        _survey(target, first, known, steps, i, here)
         for r in range(len(steps)):
-            j = target[i, r] - first
-            if j < 0 or not rates[i, r] or best[j] * _BETTER >= best[i]:
+            j = np.uint64(target[i, r] - first)
+            if target[i, r] < first or not rates[i, r] or best[j] * _BETTER >= best[i]:
                 continue
-            chance = _chance(known, steps, share, heading, origin[i], i, r, j, horizon)
             # The slight loss on every move makes a limited search fill near states first.
-            reached = 0.999 * best[i] * chance
-            if reached > max(_BETTER * best[j], floor):
-                best[j], origin[j] = reached, origin[i]
-                for k in range(len(heading)):
-                    known[j, k, _HEADING] = heading[k]
-                if not queued[j]:
+            reached, least = 0.999 * best[i], max(_BETTER * best[j], floor)
+            seed = np.uint64(origin[i])
+            reached *= _chance(known, steps, here, seed, i, r, j, horizon, least / reached)
+            if reached > least:
+                best[j], origin[j], risen = reached, origin[i], risen + (best[j] <= floor)
+                for k in range(len(here)):
+                    known[j, k, _HEADING] = here[k, _HEADING]
+                if not queued[j] and target[j, 0] == UNEXPLORED:
+                    queued[j], edge[unexplored], unexplored = True, j, unexplored + 1
+                elif not queued[j]:
                     queued[j], queue[tail], waiting = True, j, waiting + 1
                     tail = tail + 1 if tail < len(best) else 0
-    unexplored = (target[:, :1] == UNEXPLORED).sum(1) > 0  # There may be no move at all.
-    return np.flatnonzero((best > floor) & unexplored), int((best > floor).sum())
+    return unexplored, risen
 
 
 @numba.njit(inline="always")
-def _shares(
-    target: Counts, first: int, known: Floats, steps: Floats, i: int, share: Floats
-) -> None:
-    """On each axis that turns back after one step, the share of the time spent at state i."""
-    for k in range(len(share)):
-        away = _DOWN if known[i, k, _UP] > known[i, k, _DOWN] else _UP
-        back, share[k] = known[i, k, 1 - away], 1.0
-        for r in range(len(steps) if back > known[i, k, away] else 0):
-            j = target[i, r] - first
+def _survey(target: Counts, first: int, known: Floats, steps: Floats, i: int, here: Floats) -> None:
+    """What all moves from state i have in common.
+
+    On an axis that turns back after one step, the share is that of the time spent at this state.
+    """
+    for k in range(len(here)):
+        up, down = known[i, k, _UP], known[i, k, _DOWN]
+        here[k, _METRIC] = 1 / (up + down) if up + down > 0 else 0.0
+        here[k, _DRIFT], here[k, _SHARE] = abs(up - down), 1.0
+        away, toward = np.uint64(up > down), np.uint64(up <= down)
+        for r in range(len(steps) if up != down else 0):
+            j = np.uint64(target[i, r] - first)
             if (
-                j >= 0
-                and steps[r, k] * (1 - 2 * away) < 0
-                and known[j, k, away] >= known[j, k, 1 - away]
+                steps[r, k] * (up - down) > 0
+                and target[i, r] >= first
+                and known[j, k, away] >= known[j, k, toward]
             ):
-                share[k] = known[j, k, away] / (known[j, k, away] + back)
+                here[k, _SHARE] = known[j, k, away] / (known[j, k, away] + max(up, down))
 
 
 @numba.njit(inline="always")
 def _chance(
     known: Floats,
     steps: Floats,
-    share: Floats,
-    heading: Floats,
+    here: Floats,
     seed: int,
     i: int,
     r: int,
     j: int,
     horizon: float,
+    least: float,
 ) -> float:
-    """Of move r, from state i to j on a path from the seed. It also sets the new heading."""
-    length, along, pull, spare, free, turns = 0.0, 0.0, 0.0, 0.0, 1.0, 0
-    for k in range(len(share)):
-        heading[k] = _MEMORY * known[i, k, _HEADING] + (1 - _MEMORY) * steps[r, k]
-        turns += steps[r, k] != 0
-        noise = known[i, k, _UP] + known[i, k, _DOWN]
-        if noise > 0:
-            u, drift, metric = (
-                abs(heading[k]),
-                abs(known[i, k, _UP] - known[i, k, _DOWN]),
-                1 / noise,
-            )
-            length, along = length + u * u * metric, along + u * drift * metric
-            if steps[r, k] or share[k] == 1:
-                pull += drift * drift * metric
-            else:
-                spare, free = spare + drift * drift * metric, free * share[k]
-    held = _kept(_ASKEW * (math.sqrt(length * (pull + spare)) - along))
-    loose = _kept(_ASKEW * (math.sqrt(length * pull) - along)) if spare else 0.0
-    for k in range(len(share)):
+    """Of move r, from state i to j on a path from the seed, if it can be above the least.
+
+    It also sets the new heading.
+    """
+    turns, free, held, loose = 0, 1.0, 1.0, 1.0
+    for k in range(len(here)):
+        here[k, _HEADING] = _MEMORY * known[i, k, _HEADING] + (1 - _MEMORY) * steps[r, k]
+        turns, free = turns + (steps[r, k] != 0), free * (1 if steps[r, k] else here[k, _SHARE])
+    for k in range(len(here)):
         # A move along several axes does not pay for a step that other moves take back.
-        if steps[r, k] == 0 or (turns > 1 and steps[r, k] * heading[k] < 0):
+        if steps[r, k] == 0 or (turns > 1 and steps[r, k] * here[k, _HEADING] < 0):
             continue
         side = _DOWN if steps[r, k] < 0 else _UP
         haste = max((known[j, k, _PLACE] - known[seed, k, _PLACE]) * (1 - 2 * side), 0.0) / horizon
@@ -219,7 +234,18 @@ def _chance(
         odds = min(odds, _multiplying(known, seed, i, j, k, side, horizon))
         odds = odds if abs(steps[r, k]) == 1 else odds ** abs(steps[r, k])
         held, loose = held * min(odds, 1.0), loose * min(free * odds, 1.0)
-    return max(held, loose)
+    if held <= least:
+        return 0.0
+    length, along, pull, spare = 0.0, 0.0, 0.0, 0.0
+    for k in range(len(here)):
+        u, drift, metric = abs(here[k, _HEADING]), here[k, _DRIFT], here[k, _METRIC]
+        length, along = length + u * u * metric, along + u * drift * metric
+        if steps[r, k] or here[k, _SHARE] == 1:
+            pull += drift * drift * metric
+        else:
+            spare += drift * drift * metric
+    held *= _kept(_ASKEW * (math.sqrt(length * (pull + spare)) - along))
+    return max(held, loose * _kept(_ASKEW * (math.sqrt(length * pull) - along))) if spare else held
 
 
 @numba.njit(inline="always")
@@ -241,4 +267,4 @@ def _multiplying(
 def _kept(askew: float) -> float:
     """About exp(−askew), but with the slower fall that single jumps allow."""
     half = max(askew, 0.0) / 2
-    return 1 / (math.sqrt(1 + half**2) + half) ** 2
+    return (math.sqrt(1 + half**2) - half) ** 2

@@ -1,9 +1,10 @@
 """Propensities on a state set, and the operator that they make."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -79,61 +80,64 @@ def build_operator(
     space: StateSet, conditions: Conditions, graph: bool = False
 ) -> tuple[Operator, list[Fault]]:
     """The generator with its derivatives, and any invalid propensities that it leaves out."""
-    like, columns = conditions.given, 1 + len(conditions.free)
-    totals, faults = _move_tables(space, conditions, range(len(space.moves)), graph)
-    diagonal = like.new_zeros(len(like), space.inner, columns)
-    for total, cases in zip(totals, space.cases, strict=True):
-        diagonal -= total.sum(1).index_select(1, torch.from_numpy(cases.of_state).to(like.device))
-    parts = [like.new_zeros(len(like), 1, columns), *(t.flatten(1, 2) for t in totals), diagonal]
+    like = conditions.given
+    rates, faults = _move_table(space, conditions, range(len(space.moves)), graph)
+    table = rates.new_zeros(len(like), 1 + rates.shape[1] + space.inner, rates.shape[2])
+    table[:, 1 : 1 + rates.shape[1]] = rates
+    diagonal, leaving = table[:, 1 + rates.shape[1] :], dict[tuple[int, ...], Tensor]()
+    for move, cases, own in zip(space.moves, space.cases, rates.split(space.sizes, 1), strict=True):
+        total = own if move.sizes is None else own.unflatten(1, (-1, len(cases.counts))).sum(1)
+        leaving[move.species] = total + leaving[move.species] if move.species in leaving else total
+    of_state = {m.species: c.of_state for m, c in zip(space.moves, space.cases, strict=True)}
+    for species, total in leaving.items():
+        diagonal -= total.index_select(1, torch.from_numpy(of_state[species]).to(like.device))
     bounds = np.outer([2, 0], diagonal[..., 0].amin(1).numpy(force=True))
-    return space.pattern.with_table(_padded(torch.cat(parts, 1)), bounds), faults
+    return space.pattern.with_table(table, bounds), faults
 
 
 def timed_rates(space: StateSet, conditions: Conditions) -> tuple[Ints, Tensor, list[Fault]]:
     """The slots of the moves that time or an input can change, and their part of the table."""
-    timed, like = conditions.model.timed, conditions.given
-    chosen = [m for m, move in enumerate(space.moves) if any(timed[r] for r in move.reactions)]
-    totals, faults = _move_tables(space, conditions, chosen, False)
-    sizes = [len(m.changes) * len(c.counts) for m, c in zip(space.moves, space.cases, strict=True)]
-    slots = 1 + np.flatnonzero(np.isin(np.arange(len(sizes)), chosen).repeat(sizes))
-    parts = [like.new_zeros(len(like), 0, 1 + len(conditions.free))]
-    return slots, _padded(torch.cat(parts + [t.flatten(1, 2) for t in totals], 1)), faults
+    timed = conditions.model.timed
+    chosen = np.array([any(timed[r] for r in move.reactions) for move in space.moves], bool)
+    table, faults = _move_table(space, conditions, np.flatnonzero(chosen).tolist(), False)
+    return 1 + np.flatnonzero(chosen.repeat(space.sizes)), table, faults
 
 
-def _padded(table: Tensor) -> Tensor:
-    spare = padded(table.shape[2]) - table.shape[2]
-    return torch.nn.functional.pad(table, (0, spare)) if spare else table
-
-
-def _move_tables(
+def _move_table(
     space: StateSet, conditions: Conditions, chosen: Sequence[int], graph: bool
-) -> tuple[list[Tensor], list[Fault]]:
-    """For some of the moves, (matrix, jump, case, 1 + free)."""
-    model, like = conditions.model, conditions.given
-    moves, formulas = [(space.moves[m], space.cases[m]) for m in chosen], []
-    for move, cases in moves:
-        columns = like.new_tensor(np.tile(cases.counts.T, len(move.changes)))
-        counts = {model.species[s]: column for s, column in zip(move.species, columns, strict=True)}
-        sizes = (
-            None if move.sizes is None else like.new_tensor(move.sizes.repeat(len(cases.counts)))
-        )
+) -> tuple[Tensor, list[Fault]]:
+    """For some of the moves, (matrix, slot, column)."""
+    model, like, width = conditions.model, conditions.given, padded(1 + len(conditions.free))
+    if not chosen:
+        return like.new_zeros(len(like), 0, width), []
+    formulas, owners, slots, impossible, used = [], [], [], [], 0
+    for move, cases in ((space.moves[m], space.cases[m]) for m in chosen):
+        jumps, size = len(move.changes), len(move.changes) * len(cases.counts)
+        columns = like.new_tensor(np.tile(cases.counts.T, jumps))
+        counts = dict(zip([model.species[s] for s in move.species], columns.unbind(), strict=True))
+        sizes = None if move.sizes is None else like.new_tensor(move.sizes.repeat(size // jumps))
         for r in move.reactions:
             rate = partial(_jump_rates, model, model.reactions[r], counts, sizes)
-            formulas.append(Formula(model.reads[r], columns.shape[1], rate))
-    found, totals, faults = iter(jets(conditions, formulas, graph)), [], []
-    for move, cases in moves:
-        ceiling = like.new_tensor(np.where(cases.impossible, 0, _LARGEST))
-        own = []
-        for r in move.reactions:
-            jet = next(found).unflatten(1, (len(move.changes), -1))
-            value = jet[..., 0].detach()
-            valid = ((value >= 0) & (value <= ceiling) & (jet.sum(-1) * 0 == 0)).all(1)
-            if not valid.all():
-                faults.append(Fault(conditions, r, ~valid, value.sum(1), cases.of_state))
-                jet = jet.where(valid[:, None, :, None], 0)
-            own.append(jet)
-        totals.append(sum(own[1:], own[0]))
-    return totals, faults
+            formulas.append(Formula(model.reads[r], size, rate))
+            owners.append((r, cases))
+            slots.append(np.arange(used, used + size))
+            impossible += [cases.impossible] * jumps
+        used += size
+    found, faults = torch.cat(jets(conditions, formulas, graph), 1), []
+    value, ceiling = found[..., 0].detach(), np.where(np.concatenate(impossible), 0, _LARGEST)
+    valid = (value >= 0) & (value <= like.new_tensor(ceiling)) & (found.sum(-1) * 0 == 0)
+    if not valid.all():
+        values, valids = (each.split([len(own) for own in slots], 1) for each in (value, valid))
+        for (r, cases), own, sound in zip(owners, values, valids, strict=True):
+            own, sound = (each.unflatten(1, (-1, len(cases.counts))) for each in (own, sound))
+            sound &= sound.all(1, keepdim=True)
+            if not sound.all():
+                faults.append(Fault(conditions, r, ~sound[:, 0], own.sum(1), cases.of_state))
+        found = found.where(valid[..., None], 0)
+    table = like.new_zeros(len(like), used, width)
+    place = torch.from_numpy(np.concatenate(slots)).to(like.device)
+    table[..., : found.shape[2]].index_add_(1, place, found)
+    return table, faults
 
 
 def _jump_rates(
@@ -151,25 +155,34 @@ def _jump_rates(
     return rate * (mean / (1 + mean)) ** sizes / torch.where(sizes < sizes[-1], 1 + mean, 1)
 
 
-@torch.no_grad()
 def move_rates(
-    moves: Moves, conditions: Conditions, matrix: int | Ints, states: Counts | Floats
-) -> Floats:
-    """The rates of `moves.steps`, as (state, move), with invalid ones as zero.
+    moves: Moves, conditions: Conditions, matrix: int | Ints
+) -> Callable[[Counts | Floats], Floats]:
+    """Gives the rates of `moves.steps` at some states, (state, move), with invalid ones as zero.
 
     The matrix is one for all the states, or one for each.
     """
-    model = moves.model
-    counts = conditions.given.new_tensor(np.ascontiguousarray(states.T))
-    scope = dict(zip(conditions.names, conditions.values[matrix].unbind(-1), strict=True))
-    scope |= dict(zip(model.species, counts, strict=True))
-    propensities = model.evaluate([reaction.propensity for reaction in model.reactions], scope)
-    rates = np.zeros((len(states), len(moves)))
-    for m, move in enumerate(moves):
-        for r in move.reactions:
-            value, burst = propensities[r], model.reactions[r].burst
-            if burst and move.sizes is not None and move.sizes[0]:
-                value = value * model.evaluate([burst[1]], scope)[0]  # One by one, as many.
-            rate = value.cpu().numpy()
-            rates[:, m] += np.where((rate > 0) & (rate <= _LARGEST), rate, 0)
+    model, like = moves.model, conditions.given
+    known = dict(zip(conditions.names, conditions.values.detach()[matrix].unbind(-1), strict=True))
+    factors, owner = moves.factors
+
+    def rates(states: Counts | Floats) -> Floats:
+        counts = torch.from_numpy(states.T.astype(np.float64, order="C")).to(like.device)
+        with torch.no_grad():
+            found = model.evaluate(factors, known | dict(zip(model.species, counts, strict=True)))
+        values = np.empty((len(factors), len(states)))
+        for row, value in zip(values, found, strict=True):
+            row[:] = value.numpy(force=True)
+        return _summed(values, owner, len(moves))
+
+    return rates
+
+
+@numba.njit(nogil=True, cache=True)
+def _summed(values: Floats, owner: Ints, moves: int) -> Floats:
+    rates = np.zeros((values.shape[1], moves))
+    for move, row, factor in owner:
+        for i in range(len(rates)):
+            rate = values[row, i] * (values[factor, i] if factor >= 0 else 1)
+            rates[i, move] += rate if 0 < rate <= _LARGEST else 0
     return rates

@@ -61,6 +61,9 @@ class StateSet:
                 source[arrival, entry], slot[arrival, entry] = origin, used + of_state[origin]
                 used, entry = used + len(counts), entry + 1
         slot[: self.inner, 0] = used + rows
+        self.sizes = [
+            len(m.changes) * len(c.counts) for m, c in zip(moves, self.cases, strict=True)
+        ]
         source_there, slot_there = (torch.from_numpy(array).to(device) for array in (source, slot))
         self.pattern = Operator(source_there, slot_there, source_there.new_empty(0))
 

@@ -1,7 +1,6 @@
 """The stationary distribution with its sensitivities, on a state set that is grown to hold it."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -95,7 +94,7 @@ class _Search:
             inner = np.concatenate([inner, added])
 
     def _look_ahead(self, state: Counts, guide: int) -> None:
-        rates = partial(move_rates, self.problem.moves, self.conditions, guide)
+        rates = move_rates(self.problem.moves, self.conditions, guide)
         sample = self.conditions.sample[guide]
         limits.check_forecast(self.problem, state, lambda _, x: rates(x), 1e15, sample)
 
@@ -110,7 +109,7 @@ class _Search:
     def _predict(
         self, states: Counts, weight: Floats, closed: int, guide: int, most: int
     ) -> Counts:
-        rates = partial(move_rates, self.problem.moves, self.conditions, guide)
+        rates = move_rates(self.problem.moves, self.conditions, guide)
         return Guess(states, closed, self.problem.moves.steps, rates, 1e100, most).likely(weight)
 
     def _occupation(
@@ -184,7 +183,7 @@ class _Search:
             )
         problem, now, members = self.problem, self.start, np.arange(len(self.start))
         wait = 1 / max(
-            move_rates(problem.moves, self.conditions, 0, now.states).sum(1).max(), 1e-30
+            move_rates(problem.moves, self.conditions, 0)(now.states).sum(1).max(), 1e-30
         )
         while True:  # It ends at the latest when the work passes its limit.
             times = np.full((len(now), 1), wait)

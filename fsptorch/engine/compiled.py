@@ -1,0 +1,8 @@
+"""The ways in which functions are compiled."""
+
+import numba
+
+compiled = numba.njit(nogil=True, cache=True, error_model="numpy")
+# Passing an array to a helper counts its references, which can cost more than the helper's work.
+# A function without those counts cannot allocate.
+uncounted = numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
