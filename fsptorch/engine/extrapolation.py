@@ -16,7 +16,7 @@ from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.engine.pieces import Pieces
 from fsptorch.engine.threads import checkpoint, share
 
-_WIDEST = 16  # The band at which a step costs as much as an explicit one.
+_WIDEST = 20  # The band at which a step costs as much as an explicit one.
 _FINE = 1e-13  # With constant rates, the series serve better down to this tolerance.
 _TRAVEL = 30.0  # Widths by which z may move in one call. The set has to keep up with it.
 _MOST_STEPS = 100_000
@@ -35,7 +35,8 @@ class Extrapolation(UsesKernel, Stepper):
             and (varies or outlook.tolerance < _FINE)
             and self.kernel in ("auto", "numba")
             and operator.table.device.type == "cpu"
-            and operator.envelope.width <= _WIDEST
+            and operator.envelope.widest <= _WIDEST
+            and len(_band(operator))
         ):
             return Offer(outlook.ahead[:, 0], np.full(len(rival), np.inf))
         pace = (
@@ -67,9 +68,8 @@ class Extrapolation(UsesKernel, Stepper):
         if pieces is None:
             return Outcome(result, np.zeros(count, bool), span / 8, np.zeros(count, np.int64))
         banded, order = operator.banded, operator.envelope.order
-        pattern = banded.source.numpy(), banded.slot.numpy(), banded.envelope.first
         arguments = (
-            (*pattern, banded.envelope.last),
+            (banded.source.numpy(), banded.slot.numpy(), _band(operator)),
             (operator.table.numpy(), request.matrix),
             (pieces.slots, pieces.begin, pieces.edges, pieces.series),
             (request.begin, request.offsets, order, result.numpy()),
@@ -93,10 +93,19 @@ class Extrapolation(UsesKernel, Stepper):
         return Outcome(result, accurate, np.where(accurate, np.inf, span / 8), products)
 
 
+def _band(operator: Operator) -> np.ndarray:
+    from fsptorch.engine.kernels import band
+
+    if "band" not in operator.cache:
+        banded, width = operator.banded, band.rounded(operator.envelope.widest)
+        operator.cache["band"] = band.slots_of(banded.source.numpy(), banded.slot.numpy(), width)
+    return operator.cache["band"]
+
+
 def _nanoseconds(operator: Operator) -> float:
     """For each row in one step."""
-    band, blocks = operator.envelope.width, (operator.table.shape[2] + 2) // 4
-    return 8 * (8 + 2 * band + band**2 / 3 + blocks * (5 + 2 * band))
+    band, blocks = operator.envelope.widest, (operator.table.shape[2] + 2) // 4
+    return 8 * (6 + 2 * band + band**2 / 3 * (band > 4) + blocks * (5 + 2 * band))
 
 
 def _products(operator: Operator) -> float:

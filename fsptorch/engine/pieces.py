@@ -60,6 +60,8 @@ class Pieces:
             least = min(tolerance, _NEGLIGIBLE) if len(done) < 3 else _NEGLIGIBLE
             good = ((error <= relative * size) | (error * length <= least)).all(1)
             good |= length[:, 0] < 100 * varying.nudge
+            steady = np.ptp(values, axis=1) == 0  # Exactly, so that a factorisation can be kept.
+            series[steady] = values[:, 0][steady][:, None] * (np.arange(_TERMS) == 0)
             done.append((owner[good], edges[good], series[good]))
             cuts = np.linspace(edges[~good, 0], edges[~good, 1], _PARTS + 1, axis=1)
             owner = owner[~good].repeat(_PARTS)

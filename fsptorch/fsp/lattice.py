@@ -80,7 +80,7 @@ def _row(found: Counts, index: Counts, size: int, key: int, state: Counts, move:
     place, row, apart = key >> 32, 0, 1
     while apart:
         place = (place + 1) & (len(index) - 1)
-        row, apart = np.int64(index[np.uint64(place)]), 0
+        row, apart = int(index[np.uint64(place)]), 0
         if row < 0:
             index[np.uint64(place)] = row = size
             for s in range(len(state)):

@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,18 +22,20 @@ class System:
         build: Makes the `ft.Model`.
         rates: Each reaction's rate from the counts, the parameters and the input.
         roomy: A box that holds all but a negligible part of the probability.
+        changes: (reaction, species), if not the model's own.
     """
 
     build: Callable[[], ft.Model]
     rates: Callable[[np.ndarray, np.ndarray, float], list]
     roomy: tuple[int, ...]
+    changes: np.ndarray | None = None
 
     def job(self, theta: np.ndarray, experiments: Sequence[ft.Experiment]) -> Job:
         """The baseline's view of some experiments that share an input protocol."""
         model, first = self.build(), experiments[0]
         steps = next(iter(first.inputs.values()), ft.Steps({}))
         return Job(
-            model.stoichiometry,
+            model.stoichiometry if self.changes is None else self.changes,
             self.rates,
             theta,
             model.initial.states(model.species),
@@ -249,6 +252,33 @@ def _bumps(count: int) -> System:
     )
 
 
+def _bursts(mean: float) -> System:
+    """The baseline has a reaction for each size of burst, down to a chance of 1e-10."""
+    sizes = np.arange(1, int(23 * mean))
+
+    def rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
+        k, b, g = theta
+        return [*(k * (b / (1 + b)) ** sizes / (1 + b)), g * counts[0]]
+
+    reactions = [" -> geometric(b) P; k", "P -> ; g * P"]
+    model = partial(ft.Model, reactions, {"k": 1.0, "b": mean, "g": 0.3})
+    return System(model, rates, (int(48 * mean),), np.append(sizes, -1)[:, None])
+
+
+def _lit_gene() -> ft.Model:
+    reactions = [" -> G; a * u * (1 - G)", "G -> ; b * G", " -> R; k * G", "R -> ; g * R"]
+    return ft.Model(reactions, {"a": 0.5, "b": 0.2, "k": 5.0, "g": 0.1}, inputs={"u": 0})
+
+
+def _lit_gene_rates(counts: np.ndarray, theta: np.ndarray, light: float) -> list:
+    (on, rna), (a, b, k, g) = counts, theta
+    return [a * light * (1 - on), b * on, k * on, g * rna]
+
+
+_LIT_GENE = System(_lit_gene, _lit_gene_rates, (2, 130))
+_PULSES = ft.Steps({t: t % 2 for t in range(1, 201)})
+
+
 def _watching(system: System) -> tuple[System, ft.Experiment]:
     return system, ft.Experiment([0.5, 2, 6], 1, system.build().species)
 
@@ -260,4 +290,10 @@ SIZES = {
     "2 species, stiff": _watching(_chain(2, 30, 3000)),
     "4 species": _watching(_chain(4, 0.4)),
     "5 species": _watching(_chain(5, 0.06)),
+    "bursts of 20": _watching(_bursts(20)),
+    "100 pulses": (_LIT_GENE, ft.Experiment([50, 100, 200], 1, ["R"], {"u": _PULSES})),
+    "1,000 times": (
+        _LIT_GENE,
+        ft.Experiment(np.linspace(1.1, 101, 1000), 1, ["R"], {"u": ft.Steps({1: 1})}),
+    ),
 }

@@ -61,6 +61,17 @@ def splat(typing: Any, value: Any, like: Any) -> Any:
     return lanes(types.float64, like), emit
 
 
+@intrinsic(prefer_literal=True)
+def local(typing: Any, count: Any, like: Any) -> Any:
+    """Room on the stack for that many vectors. LLVM keeps them in registers if it can."""
+    lanes = Lanes(len(like))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, lanes.llvm, count.literal_value)
+
+    return types.CPointer(lanes)(count, like), emit
+
+
 @intrinsic
 def load(typing: Any, array: Any, row: Any, like: Any) -> Any:
     """A row of an array with `len(like)` columns."""
