@@ -86,13 +86,13 @@ def generator(
     values = operator.table[:, slot[inside], 0]
     member, entry = values.nonzero(as_tuple=True)
     axes = torch.unravel_index(member, batch.shape) if batch.shape else ()
-    matrix = torch.sparse_coo_tensor(
-        torch.stack([*axes, row[inside][entry], column[inside][entry]]),
-        values[member, entry],
-        (*batch.shape, space.inner, space.inner),
-        device=values.device,
-        check_invariants=True,
-    )
+    with torch.sparse.check_sparse_tensor_invariants():  # Torch 2.11 warns despite the keyword.
+        matrix = torch.sparse_coo_tensor(
+            torch.stack([*axes, row[inside][entry], column[inside][entry]]),
+            values[member, entry],
+            (*batch.shape, space.inner, space.inner),
+            device=values.device,
+        )
     states = space.states[: space.inner]
     start = values.new_zeros(len(batch), space.inner)
     start[:, locate(states, first.states)] = first.z[..., 0]
