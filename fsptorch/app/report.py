@@ -26,9 +26,7 @@ class Passage:
     def __str__(self) -> str:
         widths = [max(map(len, column)) for column in zip(*self.table, strict=True)]
         rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in self.table]
-        text = "\n  ".join([self.heading, *rows, *self.notes])
-        # A study's text must not steer the terminal.
-        return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+        return _printable("\n  ".join([self.heading, *rows, *self.notes]))
 
 
 @dataclass(frozen=True)
@@ -47,14 +45,19 @@ def render(study: Study, passages: list[Passage], pictures: list[Pictures]) -> s
     # The browser has fonts for any script.
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         drawn = [(each, [*map(_image, each.draw())]) for each in pictures]
-    return environment.from_string(template).render(
-        study=study, passages=passages, drawn=drawn, version=__version__
-    )
+    page = environment.from_string(template)
+    return _printable(page.render(study=study, passages=passages, drawn=drawn, version=__version__))
+
+
+def _printable(text: str) -> str:
+    """A control character in a study's text would steer the terminal, or make an SVG unreadable."""
+    return text.translate({ord(c): " " for c in set(text) if not (c.isprintable() or c == "\n")})
 
 
 def _image(figure: Figure) -> str:
-    buffer = io.BytesIO()
+    buffer = io.StringIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(buffer, format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+    svg = _printable(buffer.getvalue()).encode()
+    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()

@@ -1,7 +1,9 @@
+import base64
 import json
 import re
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -76,6 +78,20 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(run, tmp_path):
     assert "<script>" not in page and "<i>" not in page
     assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 2
     assert result(tmp_path)["best"]["after"]["k"]["median"] == "Infinity"
+
+
+@pytest.mark.parametrize("verb", ["design", "solve"])
+def test_control_characters_do_not_spoil_the_figures(verb, command, tmp_path):
+    odd = r"a\u0000\u0001\u001b\r\t\uffffz"
+    text = STUDY[: STUDY.index("[prior]")] + f'time_unit = "{odd}"\n'
+    text += f'[experiment]\nname = "{odd}"\ntimes = [1, 2]\ncells = 9\nobserve = "RNA"\n'
+    (tmp_path / "study.toml").write_text(text, "utf-8")
+    assert not command(verb, "study.toml", "--out", "out")[0]
+    page = (tmp_path / "out/report.html").read_text("utf-8")
+    images = [base64.b64decode(each) for each in re.findall('base64,(.*?)"', page)]
+    words = [word for image in images for word in ElementTree.fromstring(image).itertext()]
+    assert any(re.search("a +z", word) for word in words)
+    assert "\x00" not in page
 
 
 def test_tables_and_earlier_experiments(tmp_path):
