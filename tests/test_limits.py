@@ -1,5 +1,6 @@
 """Past a limit the refusal is clear, within a cap on memory; and the package is a good guest."""
 
+import itertools
 import os
 import re
 import shutil
@@ -55,6 +56,31 @@ def test_hopeless_models_are_refused_before_the_memory_runs_out():
 def test_a_grid_of_1e12_designs_is_refused_unbuilt(axes):
     with pytest.raises(ft.LimitError, match="1,000,000,000,000 designs"):
         ft.Grid(lambda a, b, c, d: pytest.fail("built"), **dict(zip("abcd", axes, strict=True)))
+
+
+ONCE = ft.Experiment([1], 1, ["RNA"])
+DEAR = ft.Replicates({"k_r": 0.1}, cost=1, budget=1e30)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ft.Experiment([1], 1e308), "cells pass the limit"),
+        (lambda: ft.allocate(telegraph(), ONCE, cells=10**30), r"1e\+30 cells pass the limit"),
+        (lambda: ft.allocate(telegraph(), ONCE, fold={"k_r": 1 + 1e-9}, free=["k_r"]), "limit"),
+        (lambda: ft.Lab(9, ["RNA"], cells=10**30), "cells: .* pass the limit"),
+        (lambda: ft.Lab(9, ["RNA"], budget=100, cell_cost=1e-30), "budget: .* pass the limit"),
+        (lambda: ft.search(telegraph(), ft.Plate(4, 10**30, ["RNA"], [1])), "pass the limit"),
+        (lambda: ft.rank(telegraph(), ONCE, replicates=DEAR), "budget: .* pass the limit"),
+        (lambda: ft.rank(telegraph(), itertools.repeat(ONCE)), "limit of 200,000"),
+        (lambda: ft.Grid(lambda a: ONCE, a=itertools.count()), "limit of 200,000"),
+        (lambda: ft.Grid(lambda a: ONCE, a=range(10**30)), "limit of 200,000"),
+        (lambda: ft.fisher(telegraph(), range(10**30)), "expected an ft.Experiment"),
+    ],
+)
+def test_absurd_numbers_in_a_design_are_refused(call, message):
+    with pytest.raises(ft.Error, match=message):
+        call()
 
 
 def test_huge_requests_are_refused_unbuilt():

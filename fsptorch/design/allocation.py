@@ -16,6 +16,7 @@ from fsptorch.design.objective import CHUNK, Objective
 from fsptorch.engine.operator import Floats
 from fsptorch.errors import InputError
 from fsptorch.information.uncertainty import covariance
+from fsptorch.protocol.experiment import MAX_CELLS
 
 Worth = Callable[[Tensor], Tensor]  # From (sample, n, free, free) to (n,), on a logarithmic scale.
 _ENTERING = 12  # Designs that may join the support at once.
@@ -86,10 +87,10 @@ def fewest(objective: Objective, known: Tensor, variances: dict[int, float]) -> 
     def scaled(shares: Floats) -> float:
         low, high = 0.0, 1.0
         while not enough(high * shares):
-            if (high := 4 * high) > 1e12:
+            if (high := 4 * high) > MAX_CELLS:
                 raise InputError(
-                    "no number of cells gives that precision, since these experiments cannot tell "
-                    "the parameters apart. Add other times, inputs or species."
+                    f"no number of cells within the limit of {MAX_CELLS:.0e} gives that precision. "
+                    "Ask for less, or add times, inputs or species that tell the parameters apart."
                 )
         while high - low > 0.01:
             middle = (low + high) / 2

@@ -6,9 +6,9 @@ import numpy as np
 
 from fsptorch.design.space import Space, check_size
 from fsptorch.engine.operator import Floats, Ints
-from fsptorch.errors import InputError
+from fsptorch.errors import InputError, located
 from fsptorch.information.replicates import Replicates
-from fsptorch.protocol.experiment import Experiment
+from fsptorch.protocol.experiment import Experiment, check_cells
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ class Repeats:
             raise InputError('only a budget sets "replicates". Call the design variable otherwise.')
         if replicates is None or replicates.budget is None or replicates.cost is None:
             return None
-        most = replicates.budget // replicates.cost
+        with located("budget"):
+            check_cells(replicates.budget)
+        most = max(replicates.budget // max(replicates.cost, 1), 1)  # Each needs a cell.
         counts = np.union1d(
             np.arange(1, min(most, 12) + 1), np.geomspace(1, most, 20).round()
         ).astype(int)

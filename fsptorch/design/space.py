@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from inspect import signature
-from itertools import product
+from itertools import islice, product
 from math import prod
 from typing import Any
 
@@ -21,7 +21,7 @@ class Space(Sequence[Experiment]):
     """
 
     def __init__(self, designs: Iterable[tuple[Settings, Experiment]]) -> None:
-        pairs = list(designs)
+        pairs = list(islice(designs, MAX_DESIGNS + 1))
         check_size(len(pairs))
         self.settings = [settings for settings, _ in pairs]
         self._experiments = [experiment for _, experiment in pairs]
@@ -73,7 +73,7 @@ def check_size(designs: int) -> None:
         raise InputError("there is no design to choose from.")
     if designs > MAX_DESIGNS:
         raise LimitError(
-            f"{designs:,} designs pass the limit of {MAX_DESIGNS:,}. "
+            f"{designs:,} designs or more pass the limit of {MAX_DESIGNS:,}. "
             "Start with a coarser grid, then refine it around the best."
         )
 
@@ -88,11 +88,11 @@ def describe(settings: Settings) -> str:
 
 def _axis(name: str, axis: Any) -> list[Any]:
     if isinstance(axis, range) and axis:
-        check_size(len(axis))
+        check_size(axis.index(axis[-1]) + 1)  # It can be too long for `len`.
     values = axis.tolist() if hasattr(axis, "tolist") else axis
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise InputError(f'grid variable "{name}" must be a list of values, not {axis!r:.80}.')
-    return list(values)
+    return list(islice(values, MAX_DESIGNS + 1))
 
 
 def _combinations(

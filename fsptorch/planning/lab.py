@@ -5,9 +5,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from math import inf
 from typing import Any
 
-from fsptorch.errors import InputError
+from fsptorch.errors import InputError, located
 from fsptorch.model.values import as_mapping, as_number, as_numbers, as_whole
-from fsptorch.protocol.experiment import Experiment
+from fsptorch.protocol.experiment import Experiment, check_cells
 from fsptorch.protocol.view import View
 
 MAX_STEPS = 100_000
@@ -163,6 +163,8 @@ class Lab:
             raise InputError(
                 "the limits contradict each other: the budget buys no sample with a cell."
             )
+        with located("cells" if self.cells else "budget"):
+            check_cells(self.cells or (self.budget or 0) / min(costs))
 
 
 @dataclass(frozen=True)

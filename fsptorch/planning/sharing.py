@@ -20,7 +20,7 @@ from fsptorch.model.prior import Z95
 from fsptorch.model.values import as_mapping, as_number, as_selection, as_whole
 from fsptorch.planning.lab import Plate
 from fsptorch.planning.schedule import Schedule, appraise
-from fsptorch.protocol.experiment import Experiment, as_experiments
+from fsptorch.protocol.experiment import Experiment, as_experiments, check_cells
 
 
 @torch.inference_mode(False)
@@ -52,6 +52,7 @@ def allocate(
     check_size(len(singles))
     if cells is not None:
         purse = Purse(as_whole(cells, "cells", 1), np.ones(len(singles)))
+        check_cells(purse.budget)
         amounts, bound = allocation.allocate(question.answer(singles).objective, purse)
     else:
         wanted = as_mapping(fold, "fold")

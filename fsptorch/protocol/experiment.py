@@ -10,12 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fsptorch.errors import InputError, located, unknown
+from fsptorch.errors import InputError, LimitError, located, unknown
 from fsptorch.model.network import Model, as_model
 from fsptorch.model.values import Variable, as_mapping
 from fsptorch.protocol.signals import Curve, Signal, Steps, as_signal
 from fsptorch.protocol.view import View
 
+MAX_CELLS = 10**12  # Far below where a float stops counting in ones.
 _AT_REST = Steps({})
 
 
@@ -56,6 +57,7 @@ class Experiment:
             )
         if min(cells) < 0:
             raise InputError(f"cells must not be negative, but one is {min(cells):g}.")
+        check_cells(max(cells))
         signals = {n: as_signal(given, n) for n, given in as_mapping(inputs, "inputs").items()}
         object.__setattr__(self, "variables", variables)
         object.__setattr__(self, "times", times)
@@ -139,6 +141,12 @@ class Experiment:
             self.observe.check(model)
 
 
+def check_cells(cells: float) -> None:
+    """Refuse a number past the limit."""
+    if cells > MAX_CELLS:
+        raise LimitError(f"{cells:.3g} cells pass the limit of {MAX_CELLS:.0e}. Plan for fewer.")
+
+
 def readout(observe: Sequence[str], species: Sequence[str]) -> NDArray[np.int64]:
     """The matrix (observable, species) that turns a state into the observed counts."""
     matrix = np.zeros((len(observe), len(species)), np.int64)
@@ -154,7 +162,7 @@ def readout(observe: Sequence[str], species: Sequence[str]) -> NDArray[np.int64]
 def as_experiments(given: Any, model: Model) -> list[Experiment]:
     """One experiment or several, each checked against the model."""
     as_model(model)
-    experiments = list(given) if isinstance(given, Sequence) else [given]
+    experiments = given if isinstance(given, Sequence) else [given]
     if not experiments or not all(isinstance(e, Experiment) for e in experiments):
         raise InputError(f"expected an ft.Experiment or a list of them, not {given!r:.80}.")
     for experiment in {(e.observe, *e.inputs): e for e in experiments}.values():

@@ -141,6 +141,10 @@ def test_a_sample_past_a_limit_is_reported_and_the_rest_are_as_if_alone():
         (lambda: ft.rank(birth_death(), GRID).wins(0, 99), "from 0 to 8"),
         (lambda: ft.Grid(lambda t: None, dt=[1]), "do not suit"),
         (lambda: birth_death().replace(k=3), 'unknown argument "k"'),
+        (
+            lambda: ft.rank(birth_death(), ft.Grid(lambda replicates: GRID[0], replicates=[1, 2])),
+            'only a budget sets "replicates"',
+        ),
         (lambda: ft.rank(birth_death(), []), "no design"),
         (lambda: ft.rank(birth_death(), GRID, {"kk": [1]}), 'prior: unknown parameter "kk"'),
         (lambda: ft.rank(birth_death(), GRID, criterion="D"), "criterion must be"),
@@ -157,6 +161,11 @@ def test_a_sample_past_a_limit_is_reported_and_the_rest_are_as_if_alone():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ft.Error, match=message):
         call()
+
+
+def test_nearly_free_replicates_are_no_more_than_the_cells():
+    days = ft.Replicates({"k": 0.5}, cost=1e-30, budget=100)
+    assert ft.rank(birth_death(), GRID, replicates=days).best.settings[0]["replicates"] <= 50
 
 
 def test_search_and_allocate_have_the_defaults_that_rank_shows():
