@@ -16,7 +16,7 @@ from fsptorch.dynamics.crew import Crew, Ranks
 from fsptorch.engine.operator import Floats
 from fsptorch.errors import InputError, interruptible
 from fsptorch.model.network import Model
-from fsptorch.model.values import as_number, as_whole
+from fsptorch.model.values import as_number, as_seconds, as_whole
 from fsptorch.planning.designs import Bench, Designs
 from fsptorch.planning.finishing import refine, whole_cells
 from fsptorch.planning.judge import Judge
@@ -76,8 +76,9 @@ def search(
     """
     question, crew = Question.of(model, prior, **options), Crew() if group is None else Ranks(group)
     belief, jitter = question.prior, as_number(jitter, "jitter")
-    if jitter < 0 or (seconds is not None and as_number(seconds, "seconds") <= 0):
-        raise InputError("seconds must be positive, and jitter not negative.")
+    limit = as_seconds(SECONDS if seconds is None and steps is None else seconds)
+    if jitter < 0:
+        raise InputError(f"jitter must not be negative, but it is {jitter:g}.")
     if question.samples is None and belief.names:
         question = replace(question, samples=min(belief.rows or _SAMPLES, _SAMPLES))
     count = len(question.setup.batch)
@@ -106,7 +107,7 @@ def search(
         path = Path(f"{path}.{crew.rank}")
     hidden, seed = None if progress and crew.leads else True, (question.seed, crew.rank)
     with tqdm(total=100, unit="%", disable=hidden, leave=False) as bar, crew.together():
-        budget = Progress(seconds or (None if steps else SECONDS), path, identity, bar)
+        budget = Progress(limit, path, identity, bar)
         judge = Judge(bench, question, scattered(bench, 24, (question.seed,)))
         climb, interrupted = Climb(judge, budget, seed, crew.size, steps, bench.plain()), True
         with suppress(KeyboardInterrupt), interruptible():

@@ -15,6 +15,8 @@ from fsptorch.planning.judge import Judge
 from fsptorch.planning.rules import RUN, SHARE, TIME, VIEW, allows
 from fsptorch.progress import Progress
 
+MAX_CHAINS = 10_000
+_OPENING = 0.05  # The share of the time after which no more chains are begun.
 _WALK = 0.85  # The share of the time for the chains. The rest is for what follows them.
 _HOT, _WARM, _COLD = 0.03, 0.003, 0.0001  # In logarithms of the information.
 _ROUNDS = 3
@@ -69,19 +71,30 @@ def scattered(
     return designs
 
 
+def _opening(climb: Climb, designs: Designs, least: int) -> tuple[Floats, Floats]:
+    """Judge as many of the first as there is time for. Each step will cost about as much again."""
+    end, every = climb.progress.spent + _OPENING, np.arange(len(designs))
+    heights, merits = climb.judge(designs[every[:least]])
+    while len(heights) < len(designs) and climb.progress.spent < end:
+        more = climb.judge(designs[every[len(heights) : 2 * len(heights)]])
+        heights, merits = np.append(heights, more[0]), np.append(merits, more[1], 1)
+    return heights, merits
+
+
 @dataclass(frozen=True)
 class Strategy(ABC):
     """Runs chains of random changes.
 
     Attributes:
-        chains: How many; by default 256 if designs are quick to score, and else 6.
+        chains: How many; by default 256 if designs are quick to score, and else 6. More than
+            those are begun only as the time allows.
     """
 
     chains: int | None = None
 
     def __post_init__(self) -> None:
         if self.chains is not None:
-            object.__setattr__(self, "chains", as_whole(self.chains, "chains", 1, 10**6))
+            object.__setattr__(self, "chains", as_whole(self.chains, "chains", 1, MAX_CHAINS))
 
     @abstractmethod
     def run(self, climb: Climb) -> None:
@@ -91,7 +104,8 @@ class Strategy(ABC):
         """Metropolis steps, as it cools. With the samples too, the lowest chains make way."""
         judge, progress, saved = climb.judge, climb.progress, climb.progress.saved
         bench, scorer = judge.bench, judge.scorer
-        count = -(-(self.chains or (256 if scorer.quick else 6)) // climb.share)
+        usual = 256 if scorer.quick else 6
+        count = -(-(self.chains or usual) // climb.share)
         steps = climb.steps or (20_000 if scorer.quick else 300)
         # The proposals of one step, each as the `patterns` and `linked` of `moves.propose`.
         if not samples_too:
@@ -102,15 +116,19 @@ class Strategy(ABC):
             kinds = [(0.65, True)]
         if saved:
             designs = Designs(saved["events"], saved["samples"])
+            count = int(saved["count"])
             step = int(saved["step"])
             done = float(saved["done"])
             best = Designs(saved["best_events"], saved["best_samples"])
             climb.offer(best, judge(best)[0])
+            heights, merits = judge(designs)
         else:
             designs = scattered(bench, count, climb.seed, 0.6 if samples_too else 1, samples_too)
+            heights, merits = _opening(climb, designs, usual)
+            count = len(heights)
+            designs = designs[np.arange(count)]
             step = 0
             done = 0.0
-        heights, merits = judge(designs)
         climb.offer(designs, heights)
 
         def state() -> dict[str, object]:
@@ -118,6 +136,7 @@ class Strategy(ABC):
             return {
                 "events": designs.events,
                 "samples": designs.samples,
+                "count": count,
                 "step": step,
                 "done": done,
             } | best

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from itertools import combinations, pairwise, product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -228,6 +229,35 @@ def test_a_seed_repeats_and_an_interrupted_search_resumes(tmp_path, monkeypatch)
     with pytest.raises(ft.InputError, match="not a checkpoint"):
         run(checkpoint=tmp_path / "notes")
     assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_no_more_chains_run_than_the_seconds_allow(monkeypatch):
+    """By a clock on which each design takes 0.1 ms, so that 10,000 fit."""
+    judged, call = [], Judge.__call__
+
+    def counting(judge, designs, *arguments):
+        judged.append(len(designs))
+        return call(judge, designs, *arguments)
+
+    monkeypatch.setattr(Judge, "__call__", counting)
+    clock = SimpleNamespace(monotonic=lambda: 1e-4 * sum(judged))
+    monkeypatch.setattr("fsptorch.progress.time", clock)
+    options = {"strategy": ft.Annealing(10_000), "free": ["k", "g"], **MOMENTS}
+    assert 8000 < ft.search(MODEL, SMALL, seconds=1, **options).scored <= 10_000
+    assert ft.search(MODEL, SMALL, steps=1, **options).scored > 20_000
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (lambda: {"strategy": ft.Annealing(10**6)}, "chains .* to 10,000"),
+        (lambda: {"seconds": 0}, "seconds must be positive, not 0"),
+        (lambda: {"jitter": -1}, "jitter must not be negative"),
+    ],
+)
+def test_a_bad_setting_of_the_search_is_named(options, message):
+    with pytest.raises(ft.InputError, match=message):
+        ft.search(MODEL, SMALL, **options())
 
 
 def test_the_module_keeps_the_limits_while_it_trains():
