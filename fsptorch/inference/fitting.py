@@ -84,7 +84,7 @@ def fit_each(
         replicates: What varies between the data's replicates.
         outliers: As for `log_likelihood`.
         iterations: The most steps from each start.
-        seconds: After this long, the best so far is taken.
+        seconds: After this long, the best so far is taken. A first try of each start is not cut.
         seed: Of the starts.
         method: As for `log_likelihood`.
         device: Where to work.
@@ -138,7 +138,7 @@ def _scored(target: Target, x: Floats, dataset: Ints, budget: Budget) -> Points:
     modest = target.by(replace(method, max_work=work, max_states=states))
     points = modest(x, dataset)
     if len(lost := np.flatnonzero(np.isinf(points.value))):
-        with suppress(Error):  # Then the start's own reason stands.
+        with suppress(Error), budget.enforced():  # Then the start's own reason stands.
             rough = target.by(LNA())
             moved = rough(x[lost], dataset[lost])
             climb(rough, moved, Budget(50, budget.deadline), rivals=False)
@@ -149,7 +149,9 @@ def _scored(target: Target, x: Floats, dataset: Ints, budget: Budget) -> Points:
     # If no start of a data set is cheap, the model is large.
     begun = np.isin(dataset, dataset[np.isfinite(points.value)])
     if len(rest := np.flatnonzero(points.limited & ~begun)):
-        points[rest] = target(x[rest], dataset[rest])
+        points.reason[rest] = "the time ran out before it was solved. Give more `seconds`."
+        with budget.enforced():
+            points[rest] = target(x[rest], dataset[rest])
     return points
 
 

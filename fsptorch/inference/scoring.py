@@ -4,12 +4,16 @@ Where the model does not fit, the Fisher matrix is not the curvature. The differ
 the gradients (Dennis, Gay and Welsch), and used while it predicts better than the matrix alone.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from dataclasses import dataclass
+from threading import Event
 
 import numpy as np
 
 from fsptorch.engine.operator import Floats, Mask
+from fsptorch.engine.threads import _stop_signals
 from fsptorch.inference.target import Points, Target
 from fsptorch.progress import clock
 
@@ -20,6 +24,19 @@ _MEMORY = 6  # Steps over which progress is judged.
 _CRAWL = 0.02  # The gain over those, below which a ridge is not followed further.
 _PATIENCE = 8  # A start is outpaced if, at its pace, it would need more than so many times those.
 _WIDEST = 3.0
+
+
+class _Alarm(Event):
+    """Set from a deadline on. A timer would count the time in which kernels compile."""
+
+    def __init__(self, deadline: float) -> None:
+        super().__init__()
+        self.deadline = deadline
+
+    def is_set(self) -> bool:
+        if clock() > self.deadline:
+            self.set()
+        return super().is_set()
 
 
 @dataclass(frozen=True)
@@ -35,6 +52,19 @@ class Budget:
     iterations: int = 200
     deadline: float = np.inf
     tell: Callable[[float], object] = float
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        """Leave the block at the deadline, even in the middle of a solve."""
+        alarm = _Alarm(self.deadline)
+        token = _stop_signals.set((*_stop_signals.get(), alarm))
+        try:
+            yield
+        except CancelledError:
+            if not alarm.is_set():
+                raise
+        finally:
+            _stop_signals.reset(token)
 
 
 def climb(
@@ -77,7 +107,11 @@ def climb(
         if not going.any() or iteration == budget.iterations or clock() > budget.deadline:
             break
         live, here, step, plain = live[going], here[going], step[going], plain[going]
-        there = target(here.x + step, here.dataset, here)
+        there = None
+        with budget.enforced():
+            there = target(here.x + step, here.dataset, here)
+        if there is None:
+            break
 
         gain = there.value - here.value
         by_slopes = ((here.gradient + there.gradient) * step).sum(1) / 2

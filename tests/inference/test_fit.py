@@ -8,6 +8,7 @@ import xarray as xr
 from scipy import optimize, stats
 
 import fsptorch as ft
+from fsptorch.engine.march import March
 from tests import published
 from tests.catalogue import immigration, telegraph
 
@@ -246,6 +247,42 @@ def test_seconds_end_a_fit_by_the_clock_that_a_search_uses(monkeypatch):
     assert not ft.fit(AT_REST, DATA, **options).converged
     monkeypatch.setattr("fsptorch.progress.time", SimpleNamespace(monotonic=lambda: 0.0))
     assert ft.fit(AT_REST, DATA, **options).converged
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Counts the solver's steps, and makes each a second on the fit's clock."""
+    taken, attempt = [], March.attempt
+
+    def counted(*arguments):
+        taken.append(None)
+        return attempt(*arguments)
+
+    monkeypatch.setattr(March, "attempt", counted)
+    monkeypatch.setattr("fsptorch.progress.time", SimpleNamespace(monotonic=taken.__len__))
+    return taken
+
+
+def test_seconds_cut_short_the_solves_that_an_absurd_count_calls_for(steps):
+    data = ft.read_cells(pd.DataFrame({"time": 1, "X": [5, 7, 6, 10**6] + [6] * 96}), counts=["X"])
+    with pytest.raises(ft.LimitError, match=r"row 3 .* give `outliers`"):
+        ft.fit(immigration(), data, free=["k"], starts=1, seconds=100)
+    assert len(steps) == 101
+
+
+def test_seconds_cut_short_a_step_and_keep_the_point_before_it(steps):
+    data = ft.simulate(immigration(), ft.Experiment([1, 9], 40, ["X"]))
+    options = {"free": ["k"], "starts": {"k": [3]}}
+    steps.clear()
+    ft.fit(immigration(), data, iterations=0, **options)
+    found = ft.fit(immigration(), data, seconds=len(steps) + 0.5, **options)
+    assert (found.theta["k"].item(), found.converged) == (pytest.approx(3), False)
+
+
+def test_a_large_model_says_when_the_seconds_did_not_allow_one_solve(monkeypatch):
+    monkeypatch.setattr("fsptorch.inference.fitting._MODEST_STATES", 10)
+    with pytest.raises(ft.LimitError, match="more `seconds`"):
+        ft.fit(AT_REST, DATA, free=["k"], starts=1, seconds=1e-9)
 
 
 @pytest.mark.parametrize("seconds", [0, -1])
