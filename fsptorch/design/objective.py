@@ -10,10 +10,12 @@ from torch import Tensor
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import checkpoint, parallel_map
 from fsptorch.errors import InputError
-from fsptorch.information.criteria import Criterion
+from fsptorch.information.criteria import NULL, Criterion
 
 CHUNK = 500_000  # Numbers held at once, whatever the size of the search.
 _FLOOR = 1e-13  # Of the largest information on offer in the sample.
+_FAINT = 1e-8  # Of the same. A Fisher matrix is not promised to be right below this.
+_USELESS = 0.01  # In ln θ. Twenty times as much would still leave a range of over tenfold.
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Objective:
         units: (sample, free) to score on the linear scale, else None.
         blind: How many of the weakest directions are left out, since no set informs them
             in any sample.
+        complete: Whether no other design, and no more cells, are on offer. Then a direction that
+            all the designs together cannot learn in a sample counts the same for every set.
     """
 
     criterion: Criterion
@@ -39,6 +43,7 @@ class Objective:
     base: Tensor
     units: Tensor | None
     blind: int = 0
+    complete: bool = False
 
     @property
     def directions(self) -> int:
@@ -56,9 +61,31 @@ class Objective:
 
     def merit_of(self, matrices: Tensor) -> Tensor:
         """(sample, set), from (sample, set, free, free)."""
-        units = None if self.units is None else self.units[:, None]
-        eigenvalues = self.criterion.eigenvalues(matrices, self.free, units, self.floor)
+        eigenvalues = self._eigenvalues(matrices)
+        if self._lost is not None:
+            eigenvalues = self._eigenvalues(self._all).where(self._lost, eigenvalues)
         return self.criterion.merit(eigenvalues[..., -self.directions :])
+
+    def _eigenvalues(self, matrices: Tensor) -> Tensor:
+        units = None if self.units is None else self.units[:, None]
+        return self.criterion.eigenvalues(matrices, self.free, units, self.floor)
+
+    @cached_property
+    def _all(self) -> Tensor:
+        """(sample, 1, free, free), of all the designs together."""
+        return (self.information.sum(1) + self.base)[:, None]
+
+    @cached_property
+    def _lost(self) -> Tensor | None:
+        """(sample, 1, eigenvalue): those that no set can learn, if there are any."""
+        if not self.complete:
+            return None
+        least = (_FAINT / _FLOOR * self.floor).clamp_max(_USELESS)
+        # Unlifted, what one design of many tells could pass for the rounding of their sum.
+        lift = 2 * NULL * self._all.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True)
+        lifted = self._all + lift.expand(-1, -1, len(self.free)).diag_embed()
+        lost = self.criterion.eigenvalues(lifted, self.free) - lift < least
+        return lost if lost.any() else None
 
     @cached_property
     def floor(self) -> Tensor:
@@ -85,12 +112,13 @@ class Objective:
 
     def nullity(self, matrices: Tensor) -> Tensor:
         """How many directions are not informed; (sample, set), from (sample, set, free, free)."""
-        return (self.criterion.eigenvalues(matrices, self.free) == 0).sum(-1)
+        null = self.criterion.eigenvalues(matrices, self.free) == 0
+        return (null if self._lost is None else null | self._lost).sum(-1)
 
     @property
     def hopeless(self) -> int:
         """How many directions even all the designs together inform in no sample."""
-        return int(self.nullity((self.information.sum(1) + self.base)[:, None]).min())
+        return int(self.nullity(self._all).min())
 
     def sighted(self, sets: Ints) -> "Objective":
         """The objective that is blind in as many directions as all these sets are."""

@@ -45,7 +45,7 @@ class Ranking:
         failed: Mapping[int, str],
     ) -> None:
         self.space, self.free, self.theta, self.failed = space, objective.free, theta, failed
-        self._knowledge = knowledge
+        self._knowledge, objective = knowledge, replace(objective, complete=True)
         self._objective, self.criterion = objective.sighted(objective.singles), objective.criterion
         replace(objective, blind=objective.hopeless).check_sight("no design or set of them")
         self.merits = self._objective.merits(objective.singles)

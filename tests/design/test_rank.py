@@ -117,6 +117,28 @@ def test_a_few_singular_samples_count_against_a_design_but_do_not_blind_the_scor
     assert best.after["g"].median < 1.25
 
 
+@pytest.mark.parametrize("log", [True, False])
+@pytest.mark.parametrize("g", [[1], [1, 1.05, 0.98, 0.6]], ids=["everywhere", "in most samples"])
+def test_a_direction_that_no_design_can_learn_does_not_sway_the_ranking(g, log):
+    """At rest only k / g shows. The first design keeps a trace of more, of about 1e-11."""
+    designs = [ft.Experiment([t, 2 * t], n, ["RNA"]) for t, n in [(13, 100), (15, 1000)]]
+    ranking = ft.rank(birth_death(), designs, {"g": g}, log=log)
+    assert float(ranking.merits[0].diff()) == pytest.approx(np.log(10), abs=1e-3)
+    assert (ranking.best.indices, ranking.best.blind) == ((1,), len(g) == 1)
+
+
+def test_a_direction_that_is_faint_only_beside_the_others_still_counts():
+    designs = [ft.Experiment([t, 2 * t], n, ["RNA"]) for t, n in [(11.5, 1e8), (30, 1e9)]]
+    best = ft.rank(birth_death(), designs, method=ft.SampleMoments()).best
+    assert (best.indices, best.blind) == ((0,), 0)
+
+
+def test_a_direction_that_one_design_of_many_informs_still_counts():
+    blind, keen = (ft.Experiment([t, 2 * t], 1000, ["RNA"]) for t in (30, 9))
+    ranking = ft.rank(birth_death(), [blind] * 20_000 + [keen], method=ft.SampleMoments())
+    assert (ranking.best.indices, ranking.best.blind) == ((20_000,), 0)
+
+
 def test_two_singular_designs_make_a_regular_pair():
     ranking = ft.rank(birth_death(), [ft.Experiment([t], 100, ["RNA"]) for t in (0.2, 0.7, 9)])
     pair = ranking.choose(2)
