@@ -1,5 +1,6 @@
 """Write a run's files so that a failure leaves the earlier ones as they were."""
 
+import hashlib
 import json
 import os
 import platform
@@ -20,6 +21,7 @@ from fsptorch.errors import InputError
 
 FORMAT = 1
 _LIBRARIES = "torch", "numba", "numpy", "scipy", "torchdiffeq"
+_INPUTS = {"fit": "a fit", "simulate": "simulated cells"}  # Results that studies may read.
 
 
 @dataclass(frozen=True)
@@ -43,24 +45,56 @@ class Answer:
     files: Mapping[str, str | bytes] = field(default_factory=dict)
 
 
-def check(folder: Path, command: str) -> None:
-    """Find out before the work, and without making the folder, whether it can be written."""
+def check(folder: Path, command: str, *names: str) -> None:
+    """Find out before the work, and without making the folder, whether it can take those files."""
     with _writing(folder):
         TemporaryDirectory(dir=next(p for p in (folder, *folder.parents) if p.exists())).cleanup()
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        earlier = json.loads((folder / "result.json").read_bytes())["command"]
-        if earlier == "fit" and command != "fit":
-            raise InputError(f"{folder} holds a fit, which this would replace. Give another --out.")
+    earlier, untouched = _earlier(folder)
+    if earlier in _INPUTS and earlier != command:
+        raise InputError(
+            f"{folder} holds {_INPUTS[earlier]}, which this would replace. Give another --out."
+        )
+    for name in names:
+        if (folder / name).exists() and not untouched.get(name):
+            raise InputError(
+                f"{folder / name} would be replaced, but it is not as an earlier run left it. "
+                "Move it, or give another --out."
+            )
 
 
 def publish(study: Study, answer: Answer, folder: Path) -> None:
-    """Save the answer, and print it."""
+    """Save the answer in place of any earlier one, and print it."""
+    stale = {name: same for name, same in _earlier(folder)[1].items() if name not in answer.files}
     try:
         files = {"result.json": _as_json(study, answer), **answer.files}
         save(folder, files | {"report.html": render(study, answer.passages, answer.pictures)})
     finally:  # The answer is worth having even if it cannot be saved.
         print(*answer.passages, sep="\n\n")
     print(f"\nWrote {', '.join(str(folder / name) for name in files)} and {folder / 'report.html'}")
+    for name, untouched in stale.items():
+        if untouched:
+            with _writing(folder):
+                (folder / name).unlink(missing_ok=True)
+        else:
+            print(f"{folder / name} is of an earlier run. It was edited since, so it stays.")
+
+
+def _earlier(folder: Path) -> tuple[str, dict[str, bool]]:
+    """The command whose result is there, and whether each of its files is as it was written."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        result = json.loads((folder / "result.json").read_bytes())
+        own = [path for path in folder.iterdir() if path.name in result["files"]]
+        same = {path.name: _digest(path.read_bytes()) == result["files"][path.name] for path in own}
+        return str(result["command"]), same
+    return "", {}
+
+
+def _digest(content: str | bytes) -> str:
+    return hashlib.sha256(_as_bytes(content)).hexdigest()
+
+
+def _as_bytes(content: str | bytes) -> bytes:
+    return content.encode() if isinstance(content, str) else content
 
 
 def _as_json(study: Study, answer: Answer) -> str:
@@ -76,6 +110,7 @@ def _as_json(study: Study, answer: Answer) -> str:
         "device": answer.device.type,
         "seed": study.file.seed,
         "study": study.file.model_dump(exclude_none=True, mode="json"),
+        "files": {name: _digest(content) for name, content in answer.files.items()},
         **answer.content,
     }
     strict = json.loads(json.dumps(content), parse_constant=str)
@@ -89,7 +124,7 @@ def save(folder: Path, files: Mapping[str, str | bytes]) -> None:
         with TemporaryDirectory(prefix=".writing-", dir=folder) as staging:
             for name, content in files.items():
                 with Path(staging, name).open("wb") as file:
-                    file.write(content.encode() if isinstance(content, str) else content)
+                    file.write(_as_bytes(content))
                     file.flush()
                     os.fsync(file.fileno())
             for name in files:

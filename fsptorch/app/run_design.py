@@ -41,7 +41,7 @@ def run_design(
             if fit or study.file.data:
                 study = study.after(fit or FIT_FOLDER)
         if place.leads:
-            output.check(out, "design")
+            output.check(out, "design", *["schedule.csv"] * (not isinstance(designs, Space)))
             print(f"Solving on {place}.", file=sys.stderr)
         resumed = (out / _CHECKPOINT).exists()
         options = {"device": place.device, "group": place.group, "progress": True}

@@ -32,7 +32,7 @@ def run_fit(path: Path, out: Path, table: Path | None, seed: int | None, device:
     earlier = study.file.prior.get("fit")
     if isinstance(earlier, str) and (study.folder / earlier).resolve() == out.resolve():
         raise InputError(f"{out} holds the fit that this one starts from. Give another --out.")
-    output.check(out, "fit")
+    output.check(out, "fit", "posterior.csv", *["posterior.nc"] * bool(study.file.posterior))
     place, wanted = alone(device), study.file.fit.profile
     print(f"Fitting {sum(map(len, data)):,} cells on {place}.", file=sys.stderr)
     with located(str(path)):
@@ -58,8 +58,6 @@ def run_fit(path: Path, out: Path, table: Path | None, seed: int | None, device:
         "fit", place.device, content, fitted.passages(), fitted.pictures(), files
     )
     output.publish(study, answer, out)
-    if not fitted.posterior:
-        (out / "posterior.nc").unlink(missing_ok=True)  # It would be of another fit.
     if not (fitted.posterior and fitted.posterior.unmixed):
         output.discard(out, "posterior-*.checkpoint*")
 

@@ -13,6 +13,7 @@ from fsptorch.app.launch import alone
 from fsptorch.app.report import Passage, Pictures
 from fsptorch.app.study import Study
 from fsptorch.errors import located
+from fsptorch.fsp.method import FSP
 from fsptorch.fsp.solution import Solution
 from fsptorch.solving import solve
 
@@ -25,7 +26,7 @@ def run_solve(path: Path, out: Path, fit: Path | None, device: str) -> None:
         study = Study.read(path)
         study = study.after(fit) if fit else study
         named = study.experiments()
-    output.check(out, "solve")
+    output.check(out, "solve", *["distributions.csv"] * isinstance(study.method, FSP))
     place, model, unit = alone(device), study.model, study.model.time_unit
     passages, pictures, content, tables = [], [], [], []
     for name, experiment in named.items():

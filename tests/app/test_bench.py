@@ -140,3 +140,27 @@ def test_processes_share_the_chains(run, tmp_path):
         process.returncode == 0 and printed.count("At the bench") == 1 and "2 processes" in printed
     )
     assert shared["score"] == pytest.approx(alone["score"], abs=0.2)
+
+
+def test_a_result_takes_the_earlier_ones_files_away_but_none_of_the_users(run, command, tmp_path):
+    out = tmp_path / "out"
+    run(LAB)
+    (out / "notes.csv").write_text("mine")
+    assert run(STUDY.replace("k * u", "k * 1e12"))[0] and (out / "schedule.csv").exists()
+    assert not run(STUDY)[0]
+    assert sorted(os.listdir(out)) == ["notes.csv", "report.html", "result.json"]
+    run(LAB)
+    (out / "schedule.csv").write_text("ticked off")
+    assert "schedule.csv would be replaced" in run(LAB)[0]
+    assert "schedule.csv is of an earlier run" in run(STUDY)[1]
+    assert (out / "schedule.csv").read_text() == "ticked off"
+
+
+def test_no_table_of_cells_is_lost(run, command, tmp_path):
+    (tmp_path / "study.toml").write_text(STUDY)
+    (tmp_path / "cells.csv").write_text("measured")
+    assert "cells.csv would be replaced" in command("simulate", "study.toml", "--out", ".")[0]
+    assert (tmp_path / "cells.csv").read_text() == "measured"
+    for seed in "12":
+        assert not command("simulate", "study.toml", "--out", "out", "--seed", seed)[0]
+    assert "holds simulated cells" in run(STUDY)[0]
