@@ -259,7 +259,8 @@ def steps(monkeypatch):
         return attempt(*arguments)
 
     monkeypatch.setattr(March, "attempt", counted)
-    monkeypatch.setattr("fsptorch.progress.time", SimpleNamespace(monotonic=taken.__len__))
+    for module in "fitting", "scoring":
+        monkeypatch.setattr(f"fsptorch.inference.{module}.clock", taken.__len__)
     return taken
 
 

@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 from itertools import combinations, pairwise, product
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -240,8 +239,7 @@ def test_no_more_chains_run_than_the_seconds_allow(monkeypatch):
         return call(judge, designs, *arguments)
 
     monkeypatch.setattr(Judge, "__call__", counting)
-    clock = SimpleNamespace(monotonic=lambda: 1e-4 * sum(judged))
-    monkeypatch.setattr("fsptorch.progress.time", clock)
+    monkeypatch.setattr("fsptorch.progress.clock", lambda: 1e-4 * sum(judged))
     options = {"strategy": ft.Annealing(10_000), "free": ["k", "g"], **MOMENTS}
     assert 8000 < ft.search(MODEL, SMALL, seconds=1, **options).scored <= 10_000
     assert ft.search(MODEL, SMALL, steps=1, **options).scored > 20_000
