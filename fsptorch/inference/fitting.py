@@ -17,6 +17,7 @@ from fsptorch.errors import Error, InputError, LimitError, unknown
 from fsptorch.fsp.method import FSP
 from fsptorch.inference.beliefs import Beliefs
 from fsptorch.inference.estimate import Fit
+from fsptorch.inference.evidence import place_of
 from fsptorch.inference.scoring import Budget, climb
 from fsptorch.inference.target import Points, Settings, Target, by_day
 from fsptorch.information.fisher import as_free, check_positive
@@ -33,6 +34,9 @@ from fsptorch.solving import as_method
 MAX_STARTS = 10_000
 _FOLD = 4  # Without a prior, 95% of the starts lie within this factor of the model's value.
 _MODEST_WORK, _MODEST_STATES = 2e9, 50_000  # What a start gets at first.
+_GRACE = 3.0  # Seconds past the deadline for scoring the starts, without which there is no fit.
+_LATE = "the time ran out before it was solved. Give more `seconds`."
+_STRAY = 100  # Times what nine cells in ten stay below.
 _TOGETHER = 1000  # Data sets.
 
 
@@ -84,7 +88,7 @@ def fit_each(
         replicates: What varies between the data's replicates.
         outliers: As for `log_likelihood`.
         iterations: The most steps from each start.
-        seconds: After this long, the best so far is taken. A first try of each start is not cut.
+        seconds: After this long, the best so far is taken.
         seed: Of the starts.
         method: As for `log_likelihood`.
         device: Where to work.
@@ -136,7 +140,9 @@ def _scored(target: Target, x: Floats, dataset: Ints, budget: Budget) -> Points:
         return target(x, dataset)
     work, states = min(method.max_work, _MODEST_WORK), min(method.max_states, _MODEST_STATES)
     modest = target.by(replace(method, max_work=work, max_states=states))
-    points = modest(x, dataset)
+    points = target._nowhere(x, dataset, LimitError(_LATE))
+    with Budget(deadline=budget.deadline + _GRACE).enforced():
+        points = modest(x, dataset)
     if len(lost := np.flatnonzero(np.isinf(points.value))):
         with suppress(Error), budget.enforced():  # Then the start's own reason stands.
             rough = target.by(LNA())
@@ -149,10 +155,22 @@ def _scored(target: Target, x: Floats, dataset: Ints, budget: Budget) -> Points:
     # If no start of a data set is cheap, the model is large.
     begun = np.isin(dataset, dataset[np.isfinite(points.value)])
     if len(rest := np.flatnonzero(points.limited & ~begun)):
-        points.reason[rest] = "the time ran out before it was solved. Give more `seconds`."
+        points.reason[rest] = _LATE
         with budget.enforced():
             points[rest] = target(x[rest], dataset[rest])
+        for i in rest[points.limited[rest]]:
+            points.reason[i] += _suspect(target.datasets[dataset[i]])
     return points
+
+
+def _suspect(samples: Sequence[Sample]) -> str:
+    """A sentence on a cell that is far out, since the solve has to follow the tail to it."""
+    for sample in samples:
+        usual = np.quantile(np.abs(sample.values), 0.9, axis=0, method="lower")
+        if (far := (sample.values > _STRAY * (1 + usual)).any(1)).any():
+            cell = place_of(sample, int(far.argmax()))
+            return f" But first see whether {cell} is a stray, and if so give `outliers`."
+    return ""
 
 
 def _starts(beliefs: Beliefs, starts: int | Theta, seed: int) -> Floats:

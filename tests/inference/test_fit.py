@@ -255,8 +255,8 @@ def steps(monkeypatch):
     taken, attempt = [], March.attempt
 
     def counted(*arguments):
-        taken.append(None)
-        return attempt(*arguments)
+        taken.append(attempt(*arguments))
+        return taken[-1]
 
     monkeypatch.setattr(March, "attempt", counted)
     for module in "fitting", "scoring":
@@ -264,11 +264,12 @@ def steps(monkeypatch):
     return taken
 
 
-def test_seconds_cut_short_the_solves_that_an_absurd_count_calls_for(steps):
+@pytest.mark.parametrize(("seconds", "taken"), [(0.5, 4), (100, 101)])
+def test_seconds_cut_short_the_solves_that_an_absurd_count_calls_for(seconds, taken, steps):
     data = ft.read_cells(pd.DataFrame({"time": 1, "X": [5, 7, 6, 10**6] + [6] * 96}), counts=["X"])
     with pytest.raises(ft.LimitError, match=r"row 3 .* give `outliers`"):
-        ft.fit(immigration(), data, free=["k"], starts=1, seconds=100)
-    assert len(steps) == 101
+        ft.fit(immigration(), data, free=["k"], starts=1, seconds=seconds)
+    assert len(steps) == taken
 
 
 def test_seconds_cut_short_a_step_and_keep_the_point_before_it(steps):
@@ -282,7 +283,7 @@ def test_seconds_cut_short_a_step_and_keep_the_point_before_it(steps):
 
 def test_a_large_model_says_when_the_seconds_did_not_allow_one_solve(monkeypatch):
     monkeypatch.setattr("fsptorch.inference.fitting._MODEST_STATES", 10)
-    with pytest.raises(ft.LimitError, match="more `seconds`"):
+    with pytest.raises(ft.LimitError, match=r"more `seconds`\.$"):
         ft.fit(AT_REST, DATA, free=["k"], starts=1, seconds=1e-9)
 
 

@@ -231,7 +231,7 @@ def test_a_seed_repeats_and_an_interrupted_search_resumes(tmp_path, monkeypatch)
 
 
 def test_no_more_chains_run_than_the_seconds_allow(monkeypatch):
-    """By a clock on which each design takes 0.1 ms, so that 10,000 fit."""
+    """By a clock on which each design takes 0.1 ms, so that 10,000 fit, and a last batch."""
     judged, call = [], Judge.__call__
 
     def counting(judge, designs, *arguments):
@@ -241,7 +241,7 @@ def test_no_more_chains_run_than_the_seconds_allow(monkeypatch):
     monkeypatch.setattr(Judge, "__call__", counting)
     monkeypatch.setattr("fsptorch.progress.clock", lambda: 1e-4 * sum(judged))
     options = {"strategy": ft.Annealing(10_000), "free": ["k", "g"], **MOMENTS}
-    assert 8000 < ft.search(MODEL, SMALL, seconds=1, **options).scored <= 10_000
+    assert 8000 < ft.search(MODEL, SMALL, seconds=1, **options).scored < 12_000
     assert ft.search(MODEL, SMALL, steps=1, **options).scored > 20_000
 
 
