@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fsptorch.errors import InputError, unknown
 
-_COMMANDS = {"design": "design", "search": "design", "fit": "fit", "flow": "validate"}
+_COMMANDS = {"design": "design", "search": "design", "fit": "fit", "flow": "design"}
 
 
 def run_new(folder: Path, kind: str) -> None:
