@@ -117,6 +117,28 @@ def test_a_few_singular_samples_count_against_a_design_but_do_not_blind_the_scor
     assert best.after["g"].median < 1.25
 
 
+@pytest.mark.parametrize("log", [True, False])
+@pytest.mark.parametrize("g", [[1], [1, 1.05, 0.98, 0.6]], ids=["everywhere", "in most samples"])
+def test_a_direction_that_no_design_can_learn_does_not_sway_the_ranking(g, log):
+    """At rest only k / g shows. The first design keeps a trace of more, of about 1e-11."""
+    designs = [ft.Experiment([t, 2 * t], n, ["RNA"]) for t, n in [(13, 100), (15, 1000)]]
+    ranking = ft.rank(birth_death(), designs, {"g": g}, log=log)
+    assert float(ranking.merits[0].diff()) == pytest.approx(np.log(10), abs=1e-3)
+    assert (ranking.best.indices, ranking.best.blind) == ((1,), len(g) == 1)
+
+
+def test_a_direction_that_is_faint_only_beside_the_others_still_counts():
+    designs = [ft.Experiment([t, 2 * t], n, ["RNA"]) for t, n in [(11.5, 1e8), (30, 1e9)]]
+    best = ft.rank(birth_death(), designs, method=ft.SampleMoments()).best
+    assert (best.indices, best.blind) == ((0,), 0)
+
+
+def test_a_direction_that_one_design_of_many_informs_still_counts():
+    blind, keen = (ft.Experiment([t, 2 * t], 1000, ["RNA"]) for t in (30, 9))
+    ranking = ft.rank(birth_death(), [blind] * 20_000 + [keen], method=ft.SampleMoments())
+    assert (ranking.best.indices, ranking.best.blind) == ((20_000,), 0)
+
+
 def test_two_singular_designs_make_a_regular_pair():
     ranking = ft.rank(birth_death(), [ft.Experiment([t], 100, ["RNA"]) for t in (0.2, 0.7, 9)])
     pair = ranking.choose(2)
@@ -141,6 +163,10 @@ def test_a_sample_past_a_limit_is_reported_and_the_rest_are_as_if_alone():
         (lambda: ft.rank(birth_death(), GRID).wins(0, 99), "from 0 to 8"),
         (lambda: ft.Grid(lambda t: None, dt=[1]), "do not suit"),
         (lambda: birth_death().replace(k=3), 'unknown argument "k"'),
+        (
+            lambda: ft.rank(birth_death(), ft.Grid(lambda replicates: GRID[0], replicates=[1, 2])),
+            'only a budget sets "replicates"',
+        ),
         (lambda: ft.rank(birth_death(), []), "no design"),
         (lambda: ft.rank(birth_death(), GRID, {"kk": [1]}), 'prior: unknown parameter "kk"'),
         (lambda: ft.rank(birth_death(), GRID, criterion="D"), "criterion must be"),
@@ -157,6 +183,11 @@ def test_a_sample_past_a_limit_is_reported_and_the_rest_are_as_if_alone():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ft.Error, match=message):
         call()
+
+
+def test_nearly_free_replicates_are_no_more_than_the_cells():
+    days = ft.Replicates({"k": 0.5}, cost=1e-30, budget=100)
+    assert ft.rank(birth_death(), GRID, replicates=days).best.settings[0]["replicates"] <= 50
 
 
 def test_search_and_allocate_have_the_defaults_that_rank_shows():

@@ -230,6 +230,34 @@ def test_a_seed_repeats_and_an_interrupted_search_resumes(tmp_path, monkeypatch)
     assert (tmp_path / "notes").read_text() == "mine"
 
 
+def test_no_more_chains_run_than_the_seconds_allow(monkeypatch):
+    """By a clock on which each design takes 0.1 ms, so that 10,000 fit, and a last batch."""
+    judged, call = [], Judge.__call__
+
+    def counting(judge, designs, *arguments):
+        judged.append(len(designs))
+        return call(judge, designs, *arguments)
+
+    monkeypatch.setattr(Judge, "__call__", counting)
+    monkeypatch.setattr("fsptorch.progress.clock", lambda: 1e-4 * sum(judged))
+    options = {"strategy": ft.Annealing(10_000), "free": ["k", "g"], **MOMENTS}
+    assert 8000 < ft.search(MODEL, SMALL, seconds=1, **options).scored < 12_000
+    assert ft.search(MODEL, SMALL, steps=1, **options).scored > 20_000
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (lambda: {"strategy": ft.Annealing(10**6)}, "chains .* to 10,000"),
+        (lambda: {"seconds": 0}, "seconds must be positive, not 0"),
+        (lambda: {"jitter": -1}, "jitter must not be negative"),
+    ],
+)
+def test_a_bad_setting_of_the_search_is_named(options, message):
+    with pytest.raises(ft.InputError, match=message):
+        ft.search(MODEL, SMALL, **options())
+
+
 def test_the_module_keeps_the_limits_while_it_trains():
     light = ft.Switch([0.05, 2], continuous=True, switches=2, shortest_pulse=2, dose=6)
     lab = ft.Lab(10, ["P"], {"u": light}, samples=3, spacing=2.5, cells=10)
