@@ -139,7 +139,8 @@ def locate(states: Counts, queries: Counts) -> Ints:
 
 
 def ordered(states: Counts) -> Counts:
-    """The states in lexicographic order, which keeps neighbours close in memory."""
+    """The states in lines along the widest axis, which keeps neighbours close in memory."""
     # NumPy sorts short integers by their digits, which is several times faster.
-    keys = states.T[::-1].astype(np.min_scalar_type(states.max(initial=0)))
-    return states.take(np.lexsort(keys), 0)
+    keys = states.T.astype(np.min_scalar_type(states.max(initial=0)), order="C")
+    widths = keys.max(1, initial=0) - keys.min(1, initial=keys.max(initial=0))
+    return states.take(np.lexsort(keys[np.argsort(widths, kind="stable")[::-1]]), 0)

@@ -23,22 +23,40 @@ from fsptorch.engine.kernels.lanes import (
     total,
 )
 from fsptorch.engine.kernels.recurrence import ROUND, UNROLLED, Recurrence
+from fsptorch.engine.kernels.runs import LANES, Runs
 from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.engine.threads import checkpoint, in_step, share
 
 _WORK_PER_CALL = 30_000_000  # Compiled code cannot be interrupted, so it returns this often.
+_WORTH_RUNS = 200_000  # Rows × terms.
 _ROWS_PER_THREAD = 80_000  # Enough to repay a wait for the others after every term.
 
 
 def run(job: Recurrence, first: Ints, last: Ints) -> None:
     """Compute terms `first + 1` to `last` of each member."""
     operator, (rows, width) = job.operator, job.terms.shape[2:]
-    tensors = operator.table, job.abc, job.weights, job.terms, job.sums
-    fixed = _packed(operator, width), *(t.numpy() for t in tensors), job.matrix, job.begin
-    # Tuple lengths are compile-time constants, which fix the vector width and unroll each row.
-    entries = operator.source.shape[1]
-    shape = (0,) * width, (0,) * entries if entries <= UNROLLED else np.empty(entries)
-    sizes, busy = job.sizes.numpy(), np.flatnonzero(last > first)
+    if width > 1 or (last - first).sum() * rows < _WORTH_RUNS:
+        # Tuple lengths are compile-time constants, which fix the vector width and unroll each row.
+        entries = operator.source.shape[1]
+        shape = (0,) * width, (0,) * entries if entries <= UNROLLED else np.empty(entries), first
+        arrays = (each.numpy() for each in (operator.table, job.terms, job.sums))
+        return _shared(job, first, last, shape, _packed(operator, width), *arrays)
+    runs = Runs.of(operator)
+    terms, sums, shape = (
+        runs.blocks(job.terms),
+        runs.blocks(job.sums),
+        ((0,) * LANES, (), runs.begin),
+    )
+    _shared(job, first, last, shape, runs.packed, runs.values(operator.table), terms, sums)
+    for own, blocks in (job.terms, terms), (job.sums, sums):
+        own.numpy()[:] = runs.rows(blocks, own)
+    return None
+
+
+def _shared(job: Recurrence, first: Ints, last: Ints, shape: Any, *arrays: Any) -> None:
+    """The arrays are the first four that `_advance` takes."""
+    fixed = *arrays, job.abc.numpy(), job.weights.numpy(), job.matrix, job.begin
+    sizes, busy, rows = job.sizes.numpy(), (last > first).nonzero()[0], arrays[2].shape[2]
 
     def advance(members: Ints) -> None:
         stride = ROUND * max(1, _WORK_PER_CALL // (ROUND * rows * len(members)))
@@ -46,7 +64,7 @@ def run(job: Recurrence, first: Ints, last: Ints) -> None:
             checkpoint()
             _advance(*fixed, sizes, members, first, last, (done, done + stride, 0, rows), shape)
 
-    parts = min(torch.get_num_threads(), rows // _ROWS_PER_THREAD)
+    parts = min(torch.get_num_threads(), job.operator.size // _ROWS_PER_THREAD)
     if parts <= len(busy):
         return share(advance, (last - first) * float(rows))
     own = np.zeros((parts, *sizes.shape))
@@ -82,19 +100,40 @@ def _entry(packed: Any, at: int, table: Floats, u: Floats, like: Any) -> Any:
 
 
 @numba.njit(inline="always")
-def _term(
-    packed: Any, table: Floats, abc: Any, u: Floats, other: Floats, i: int, shape: Any
-) -> Any:
-    """Row i of the next term, which replaces the previous one. Returns the three, newest first."""
-    like, entries = shape
-    current, previous = held(load(u, i, like)), load(other, i, like)
+def _row(packed: Any, table: Floats, u: Floats, current: Any, i: int, shape: Any) -> Any:
+    """Row i of the product."""
+    like, entries, _ = shape
     value, _ = _entry(packed, i * len(entries), table, u, like)
     product, coupling = multiply(splat_first(value), current), multiply(value, splat_first(current))
     for k in range(1, len(entries)):
         value, neighbour = _entry(packed, i * len(entries) + k, table, u, like)
         product = fma(splat_first(value), neighbour, product)
         coupling = fma(value, splat_first(neighbour), coupling)
-    new = fma(abc[0], add_rest(product, coupling), fma(abc[1], current, multiply(abc[2], previous)))
+    return add_rest(product, coupling)
+
+
+@numba.njit(inline="always")
+def _block(packed: Any, table: Floats, u: Floats, i: int, shape: Any) -> Any:
+    """Likewise, for `Runs`."""
+    like, _, begin = shape
+    product = splat(0.0, like)
+    for at in range(begin[np.uint64(i)], begin[np.uint64(i + 1)]):
+        value, neighbours = _entry(packed, at, table, u, like)
+        product = fma(value, neighbours, product)
+    return product
+
+
+@numba.njit(inline="always")
+def _term(
+    packed: Any, table: Floats, abc: Any, u: Floats, other: Floats, i: int, shape: Any
+) -> Any:
+    """Row i of the next term, which replaces the previous one. Returns the three, newest first."""
+    current, previous = held(load(u, i, shape[0])), load(other, i, shape[0])
+    if len(shape[1]):
+        product = _row(packed, table, u, current, i, shape)
+    else:
+        product = _block(packed, table, u, i, shape)
+    new = fma(abc[0], product, fma(abc[1], current, multiply(abc[2], previous)))
     store(other, i, new)
     return new, current, previous
 
@@ -103,10 +142,10 @@ def _term(
 def _advance(
     packed: Any,
     tables: Floats,
-    abc: Floats,
-    weights: Floats,
     terms: Floats,
     sums: Floats,
+    abc: Floats,
+    weights: Floats,
     matrix: Ints,
     begin: Ints,
     sizes: Floats,
