@@ -1,6 +1,7 @@
 """The default integrator."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from fsptorch.engine.collocation import Radau
 from fsptorch.engine.extrapolation import Extrapolation
@@ -15,7 +16,7 @@ from fsptorch.engine.series import Chebyshev
 class Automatic(UsesKernel, Integrator):
     """For each member and step, the method that is expected to cost least."""
 
-    @property
+    @cached_property
     def steppers(self) -> tuple[Stepper, ...]:
         """An explicit one and two implicit ones."""
         return Chebyshev(self.kernel), ShiftInvert(self.kernel), Extrapolation(self.kernel)

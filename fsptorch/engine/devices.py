@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from fsptorch.errors import InputError, LimitError
@@ -39,6 +40,13 @@ def as_device(device: Device, values: Iterable[Any] = ()) -> torch.device:
             reason = f"torch {torch.__version__} is built without CUDA"
         raise InputError(f'device "{chosen}" is not available: {reason}. Use the device "cpu".')
     return chosen
+
+
+def rows_of(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+    """`tensor[rows]` for rows that ascend, in a fraction of the time. All of them are no copy."""
+    if len(rows) == tensor.shape[0]:
+        return tensor
+    return tensor.index_select(0, torch.from_numpy(rows).to(tensor.device))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import torch
 
 from fsptorch.engine.integrator import Offer, Outcome, Outlook, Request, Stepper
 from fsptorch.engine.kernels import UsesKernel
+from fsptorch.engine.kernels.recurrence import nanoseconds
 from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.engine.pieces import Pieces
 from fsptorch.engine.threads import checkpoint, share
@@ -109,4 +110,4 @@ def _nanoseconds(operator: Operator) -> float:
 
 
 def _products(operator: Operator) -> float:
-    return _nanoseconds(operator) / operator.source.shape[1] / max(operator.table.shape[2] / 8, 0.5)
+    return _nanoseconds(operator) / nanoseconds(operator)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -89,7 +90,7 @@ class Offer:
     span: Floats
     cost: Floats
 
-    @property
+    @cached_property
     def price(self) -> Floats:
         """The cost of a unit of time."""
         return self.cost / np.maximum(self.span, 1e-200)
@@ -123,12 +124,12 @@ class Request:
     relative: float = 0.0
     window: Window | None = None
 
-    @property
+    @cached_property
     def owner(self) -> Ints:
         """The member of each output."""
         return np.arange(len(self.matrix)).repeat(self.begin[1:] - self.begin[:-1])
 
-    @property
+    @cached_property
     def last(self) -> Ints:
         """The final output of each member."""
         return self.begin[1:] - 1

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.engine.devices import rows_of
 from fsptorch.engine.integrator import Integrator, Outlook, Request
 from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 from fsptorch.engine.threads import checkpoint
@@ -16,6 +17,7 @@ from fsptorch.errors import LimitError
 
 LOOKAHEAD = 72  # Stops that one step may pass.
 _MOST_FAILURES = 30
+_TRIFLE = 50_000  # Rows × products that cost less than asking for other offers.
 
 
 class Stalled(Exception):  # noqa: N818
@@ -39,6 +41,7 @@ class Attempt:
         owner: (output,), a position in `members`.
         stop: (output,), which of the member's times this is, or -1 between them.
         pace: Each member's reach and growth, if it takes the step.
+        final: Whether it would take all its members to their ends.
     """
 
     stepper: int
@@ -50,6 +53,7 @@ class Attempt:
     owner: Ints
     stop: Ints
     pace: tuple[Floats, Floats]
+    final: bool
 
 
 class March:
@@ -64,6 +68,10 @@ class March:
         varying: The matrices if they vary. Then an operator only gives their pattern.
         dense: Whether the stops are so many that they should be interpolated.
         relative: For a Markov generator, the error that a row may also have, relative to itself.
+
+    Attributes:
+        going: (member,), whether it has a time still ahead.
+        live: Those that have.
     """
 
     def __init__(
@@ -86,11 +94,8 @@ class March:
         self.reach, self.growth = np.zeros((len(self.steppers), len(z))), np.zeros(len(z))
         self.next_stop, self.products, self.failures = np.zeros((3, len(z)), np.int64)
         self.steps: Counter[str] = Counter()
-
-    @property
-    def live(self) -> Ints:
-        """The members with a time still ahead."""
-        return np.flatnonzero(np.isfinite(self.times[np.arange(len(self.z)), self.next_stop]))
+        self.going = np.isfinite(self.times[:, 0])
+        self.live = self.going.nonzero()[0]
 
     def least_products(self, operator: Operator, matrix: Ints) -> Floats:
         """The fewest products with which each member could finish, those spent included."""
@@ -131,7 +136,7 @@ class March:
         number, chosen, span = self._choose(outlook, live)
         members = live[chosen]
         # Large members get fewer outputs from a step, each of which is copied a few times.
-        most = int(np.clip(self.room / (4 * 8 * self.z.numel()) - 3, 1, LOOKAHEAD))
+        most = int(min(max(self.room / (4 * 8 * self.z.numel()) - 3, 1), LOOKAHEAD))
         stops = self.next_stop[members, None] + np.arange(most)
         offsets = outlook.ahead[chosen, :most]
         span = np.minimum(span, offsets[:, -1])
@@ -140,12 +145,11 @@ class March:
         offsets[between, 0], stops[between, 0], taken[:, 0] = span[between], -1, True
 
         begin = np.concatenate([[0], taken.sum(1).cumsum()])
-        z = self.z if len(members) == len(self.z) else self.z[members]
         window = Window(self.varying, members, self.clock[members], span) if self.varying else None
         request = Request(
             operator,
             matrix[members],
-            z,
+            rows_of(self.z, members),
             offsets[taken],
             begin,
             self.reach[number, members],
@@ -176,15 +180,23 @@ class March:
             request.owner,
             stops[taken],
             (outcome.reach, growth),
+            self._ends(members, span),
         )
+
+    def _ends(self, members: Ints, span: Floats) -> bool:
+        return bool((span >= (self.end - self.clock)[members]).all())
 
     def _choose(self, outlook: Outlook, live: Ints) -> tuple[int, Mask, Floats]:
         """The first stepper that is cheapest for some members; those members; and their spans."""
         best, price, spans = np.zeros(len(live), np.int64), np.full(len(live), np.inf), []
         for number, stepper in enumerate(self.steppers):
-            offer = stepper.offer(replace(outlook, reach=self.reach[number, live]), price)
+            own = replace(outlook, reach=self.reach[number, live]) if number else outlook
+            offer = stepper.offer(own, price)
             best[offer.price < price], price = number, np.minimum(price, offer.price)
             spans.append(offer.span)
+            cheap = offer.cost.sum() * outlook.operator.size < _TRIFLE
+            if cheap and not number and self._ends(live, offer.span):
+                break
         if np.isinf(price).any():
             raise LimitError(
                 "this integrator needs more memory than it may use. Use the default one."
@@ -192,14 +204,18 @@ class March:
         number = int(best.min())
         return number, best == number, spans[number][best == number]
 
-    def accept(self, attempt: Attempt, good: Mask) -> Ints:
-        """Take the step for the good members, and list the outputs at the times they passed."""
+    def accept(self, attempt: Attempt, good: Mask, paced: bool = False) -> Ints:
+        """Take the step for the good members, and list the outputs at the times they passed.
+
+        If `paced`, their `calm` is measured even in a final step.
+        """
         members, last, length = attempt.members[good], attempt.last[good], attempt.length[good]
         if not len(members):
             return members
-        new = attempt.z.index_select(0, torch.from_numpy(last).to(self.z.device))
-        moved = _widths_moved(self.z[..., 0][members], new[..., 0])
-        self.calm[members] = np.where(length > 0, length / moved, self.calm[members])
+        new = rows_of(attempt.z, last)
+        if paced or not attempt.final:
+            moved = _widths_moved(rows_of(self.z.select(2, 0), members), new.select(2, 0))
+            self.calm[members] = np.where(length > 0, length / moved, self.calm[members])
         self.z.index_copy_(0, torch.from_numpy(members).to(self.z.device), new)
         self.steps[type(self.steppers[attempt.stepper]).__name__] += len(members)
         self.reach[attempt.stepper, members], self.growth[members] = (a[good] for a in attempt.pace)
@@ -209,7 +225,9 @@ class March:
         later = self.clock[members] + length
         self.clock[members] = np.where(stop >= 0, self.times[members, stop], later)
         self.next_stop[members] = np.where(stop >= 0, stop + 1, self.next_stop[members])
-        return np.flatnonzero(good[attempt.owner] & (attempt.stop >= 0))
+        self.going[members] = np.isfinite(self.times[members, self.next_stop[members]])
+        self.live = self.going.nonzero()[0]
+        return (good[attempt.owner] & (attempt.stop >= 0)).nonzero()[0]
 
     def finish(
         self,
@@ -227,7 +245,7 @@ class March:
         while len(self.live):
             before()
             attempt = self.attempt(operator, matrix)
-            outputs = self.accept(attempt, attempt.accurate)
+            outputs = self.accept(attempt, attempt.accurate, ends is not None)
             member = attempt.members[attempt.owner[outputs]]
             result[member, attempt.stop[outputs]] = attempt.z[outputs]
             if ends is not None:
@@ -243,14 +261,17 @@ def filled(rows: Sequence[Floats]) -> Floats:
 
 def _widths_moved(old: Tensor, new: Tensor) -> Floats:
     """How far each member moved, as if it were a bell curve, in standard deviations."""
-    apart = (new - old).abs().sum(1) / (new.abs() + old.abs()).sum(1).clamp_min(1e-300)
-    return 2.5 * np.arctanh(apart.cpu().numpy().clip(1e-12, 1 - 1e-12))
+    sizes = torch.stack([new - old, new, old]).abs_().sum(2).numpy(force=True)
+    apart = sizes[0] / (sizes[1] + sizes[2] + 1e-300)
+    return 2.5 * np.arctanh(apart.clip(1e-12, 1 - 1e-12))
 
 
 def _first_growth(operator: Operator, matrix: Ints, z: Tensor) -> Floats:
     """A peak that is left at a share s of the fastest rate makes terms grow by about √s."""
-    size = z[..., 0].abs()
+    size, (_, slots, width) = z.select(2, 0).abs(), operator.table.shape
     peak, row = size.max(1)
-    rate = operator.table[matrix, operator.slot[row, 0], 0].abs() * peak / (size.sum(1) + 1e-300)
+    slot = operator.slot.select(1, 0).index_select(0, row).numpy(force=True)
+    diagonal = operator.table.take(torch.from_numpy((matrix * slots + slot) * width).to(z.device))
+    rate, total = ((diagonal * peak).numpy(force=True), size.sum(1).numpy(force=True))
     lo, hi = operator.spectrum
-    return np.sqrt(2 * rate.numpy(force=True) / ((hi - lo)[matrix] + 1e-300)).clip(max=1)
+    return np.sqrt(2 * np.abs(rate) / (total + 1e-300) / ((hi - lo)[matrix] + 1e-300)).clip(max=1)

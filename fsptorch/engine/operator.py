@@ -77,7 +77,7 @@ class Operator:
     @property
     def size(self) -> int:
         """The number of rows."""
-        return len(self.source)
+        return self.source.shape[0]
 
     def entries(self) -> tuple[Tensor, Tensor, Tensor]:
         """The row, column and slot of every entry that is not filling."""
@@ -135,6 +135,19 @@ class Operator:
         if "envelope" not in self.cache:
             self.cache["envelope"] = Envelope.of(self.source.cpu().numpy())
         return self.cache["envelope"]
+
+    @property
+    def least_band(self) -> float:
+        """The envelope's width if it is known, or else a low guess. Finding it is not free."""
+        return (
+            self.cache["envelope"].width
+            if "envelope" in self.cache
+            else self.cache.get("guess", 0.0)
+        )
+
+    def resembles(self, other: "Operator") -> None:
+        """Take that guess from a pattern that this one has grown out of."""
+        self.cache["guess"] = other.least_band * min(self.size / other.size, 0.95)
 
     @property
     def banded(self) -> "Operator":

@@ -57,20 +57,26 @@ class ShiftInvert(UsesKernel, Stepper):
         span = outlook.span(np.minimum(pace, 1 / np.maximum(outlook.spectrum[1], 1e-300)))
         # With a rival, wait until z's pace is known, and seek no ordering for a lost cause.
         small = outlook.operator.size * len(span) < _SMALL
-        least = Offer(span, np.full(len(span), 4.0 * _USUAL_TERMS))
-        wanted = np.isinf(rival) | ((~np.isnan(outlook.calm) | small) & (rival > least.price))
+        wanted = np.isinf(rival) | ~np.isnan(outlook.calm) | small
+        if wanted.any():
+            wanted &= (
+                rival > Offer(span, self._cost(outlook, span, outlook.operator.least_band)).price
+            )
         if not wanted.any():
             return Offer(span, np.full(len(span), np.inf))
+        cost = self._cost(outlook, span, outlook.operator.envelope.width)
+        return Offer(span, np.where(wanted, cost, np.inf))
+
+    def _cost(self, outlook: Outlook, span: Floats, band: float) -> Floats:
         body = kernels.resolvent(self.kernel, outlook.operator.table.device)
-        factorise, solve, size = body.costs(
-            outlook.operator, len(span), outlook.operator.envelope.width
-        )
-        wanted &= size * len(span) <= outlook.room / 2
+        factorise, solve, size = body.costs(outlook.operator, len(span), band)
+        if size * len(span) > outlook.room / 2:
+            return np.full(len(span), np.inf)
         sharing = np.bincount(outlook.matrix)[outlook.matrix]
         cost = factorise / np.sqrt(sharing) + _USUAL_TERMS * (
             solve + _OUTPUT * outlook.outputs(span)
         )
-        return Offer(span, np.where(wanted, (_RISK + _CYCLES * outlook.growth**2) * cost, np.inf))
+        return (_RISK + _CYCLES * outlook.growth**2) * cost
 
     def least_products(self, outlook: Outlook, rho: Floats) -> Floats:
         """One step."""

@@ -30,9 +30,10 @@ from fsptorch.engine.magnus import Magnus
 from fsptorch.engine.operator import Floats, Ints, Mask
 from fsptorch.engine.weights import series_weights, trim
 
-_OUTPUTS = 8  # One series serves this many times, or as many as keep these numbers in cache:
+_OUTPUTS = 8  # One series serves this many times,
+_CACHE = 10_000  # or as many as keep these numbers of a member in cache,
+_PYTHON = 100_000  # or these of all members, beside which a step's Python costs little.
 _OUTPUT = 0.2  # The cost of one more, in products for each term.
-_CACHE = 10_000
 _FINEST_CHEBYSHEV = 1e-14  # Its terms cancel, so rounding bars anything finer.
 _SHORTEST = 240.0  # In ρ. With less reach than this, a step is damped rather than shortened.
 _FIRST_REACH = 330.0
@@ -68,7 +69,8 @@ class _Series(UsesKernel, Stepper):
         rho = _reach(outlook).clip(min=_SHORTEST)
         # A positive bound may be far from sharp, and e^{h · hi} magnifies rounding.
         pace = 1 / np.maximum(np.maximum((hi - lo) / (2 * rho), hi / 3), 1e-300)
-        outputs = max(_OUTPUTS, _CACHE // (outlook.operator.size * outlook.operator.table.shape[2]))
+        numbers = outlook.operator.size * outlook.operator.table.shape[2]
+        outputs = max(_OUTPUTS, _CACHE // numbers, _PYTHON // (numbers * len(pace)))
         span = outlook.span(np.minimum(pace, outlook.ahead[:, :outputs][:, -1]))
         rho = span * (hi - lo) / 2
         terms = ROUND + 11 * np.sqrt(rho) + rho * np.tanh(self._damping(outlook, rho))
@@ -147,14 +149,16 @@ def _recurrence(
     share = min(ROUNDING, request.tolerance)
     trim(weights, request.last[owner], share, np.exp(hi[owner] * request.offsets))
     gain = 1 + beta
-    abc = np.stack([gain / radius, gain * (1 - hi / radius), -beta], 1)
+    abc = np.array([gain / radius, gain * (1 - hi / radius), -beta]).T.copy()
 
     on_device = torch.from_numpy(weights).to(z.device)
-    terms = z.new_empty(len(z), 2, *z.shape[1:])
-    terms[:, 0], terms[:, 1] = z, 0
-    sizes = z.new_zeros(len(z), count + 1)
-    sizes[:, 0] = torch.linalg.vector_norm(z, 1, (1, 2))
-    sums = z.index_select(0, torch.from_numpy(owner).to(z.device)).mul_(on_device[:, 0, None, None])
+    terms, sizes = (
+        torch.stack([z, z.new_zeros(()).expand_as(z)], 1),
+        z.new_zeros(len(hi), count + 1),
+    )
+    torch.linalg.vector_norm(z, 1, (1, 2), out=sizes.select(1, 0))
+    sums = z.index_select(0, torch.from_numpy(owner).to(z.device))
+    sums.mul_(on_device.select(1, 0).view(-1, 1, 1))
     coefficients = torch.from_numpy(abc).to(z.device)
     job = Recurrence(
         request.operator, request.matrix, coefficients, request.begin, on_device, terms, sums, sizes

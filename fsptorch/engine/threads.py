@@ -5,8 +5,9 @@ Pools live for one call, so nothing is left running across a fork.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -25,6 +26,19 @@ def checkpoint() -> None:
     """Give up in a worker whose caller has failed or been interrupted."""
     if any(signal.is_set() for signal in _stop_signals.get()):
         raise CancelledError
+
+
+@contextmanager
+def stopped_by(signal: threading.Event) -> Iterator[None]:
+    """Leave the block at the first checkpoint after the signal is set."""
+    token = _stop_signals.set((*_stop_signals.get(), signal))
+    try:
+        yield
+    except CancelledError:
+        if not signal.is_set():
+            raise
+    finally:
+        _stop_signals.reset(token)
 
 
 def parallel_map(

@@ -62,21 +62,22 @@ class _Flow:
                 x += np.outer(np.minimum(repeats, most) * (self.rates(x)[:, m] > 0), step)
         return x
 
-    def _linearised(self, x: Floats, share: float) -> tuple[Floats, Floats, Floats]:
-        """The rates, the drift and its Jacobian."""
-        nudges = share * (1 + x.T[..., None])
-        found = self.rates(np.concatenate([x[None], x + nudges * np.eye(x.shape[1])[:, None]]))
+    def _linearised(self, x: Floats, share: float, *others: Floats) -> tuple[Floats, ...]:
+        """The drift and its Jacobian; and the rates, there and at other points."""
+        nudges, size = share * (1 + x.T[..., None]), x.shape[1]
+        found = self.rates(np.concatenate([x + nudges * np.eye(size)[:, None], [x, *others]]))
         toward = self.steps @ self.basis.T
-        jacobian = np.moveaxis((found[1:] - found[0]) / nudges @ toward, 0, -1) @ self.basis.T
-        return found[0], found[0] @ toward, jacobian
+        slopes = (found[:size] - found[size]) / nudges @ toward
+        return found[size] @ toward, np.moveaxis(slopes, 0, -1) @ self.basis.T, found[size:]
 
     def plain(self, x: Floats) -> bool:
         """Whether the rates are linear, and every count that can rise is drawn back."""
-        here, drift, jacobian = self._linearised(x, 1)
         other = np.roll(x.reshape(-1, _STARTS, x.shape[1]), 1, 1).reshape(x.shape)
-        for far in other, x + np.random.default_rng(0).uniform(0, 100, x.shape):
-            if not np.allclose(here + self.rates(far), 2 * self.rates((x + far) / 2), 1e-9, 0):
-                return False
+        far = np.stack([other, x + np.random.default_rng(0).uniform(0, 100, x.shape)])
+        drift, jacobian, rates = self._linearised(x, 1, *far, *(x + far) / 2)
+        here, halfway = rates[0], rates[3:]
+        if (np.abs(here + rates[1:3] - 2 * halfway) > 2e-9 * halfway).any():
+            return False
         stuck = (jacobian @ np.linalg.pinv(jacobian, 1e-12) @ drift[..., None])[..., 0] - drift
         growth, fastest = np.linalg.eigvals(jacobian).real.max(1), np.abs(jacobian).max((1, 2))
         return bool(
@@ -88,7 +89,7 @@ class _Flow:
         identity, last = np.eye(len(self.basis)), np.zeros_like(x)
         haste, live = self.rates(x).max(1) + 1e-100, np.ones(len(x), bool)
         for _ in range(_MOST_STEPS):
-            _, drift, jacobian = self._linearised(x, 1e-7)
+            drift, jacobian, _ = self._linearised(x, 1e-7)
             slowest = 1e-13 * np.abs(jacobian).max((1, 2)) + 1e-100
             haste = np.maximum(haste, slowest)
             system = haste[:, None, None] * identity - jacobian

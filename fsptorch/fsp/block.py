@@ -9,20 +9,20 @@ from torch import Tensor
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.jumps import Jumps
+from fsptorch.engine.devices import rows_of
 from fsptorch.engine.march import Attempt, March, Stalled
 from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.fsp import limits
-from fsptorch.fsp.frontier import Frontier
+from fsptorch.fsp.frontier import Frontier, Spread
 from fsptorch.fsp.lattice import Counts, locate
 from fsptorch.fsp.problem import Problem
-from fsptorch.fsp.rates import Fault, build_operator, move_rates, timed_rates
-from fsptorch.fsp.snapshots import Snapshots, loss_of
+from fsptorch.fsp.rates import Fault, Layout, build_operator, move_rates, timed_rates
+from fsptorch.fsp.snapshots import Snapshots, added, loss_of
 from fsptorch.fsp.states import StateSet
 
 _FORECAST_WORK = 1e8  # States × products after which a look ahead costs little.
-_LAX = (
-    0.5  # A step that leaks more than it should is still taken, up to this share of what is left.
-)
+_AMPLE = 0.5  # Of the leak that is allowed.
+_LAX = 0.5  # A step that leaks too much is still taken, up to this share of what is left.
 
 
 class Block:
@@ -35,7 +35,11 @@ class Block:
             one member for each matrix.
         matrix: (member,), the matrix of each member.
         times: (member, stop), as `March` takes them.
-        duration: The time over which the allowed leak is spread.
+        spread: Of the allowed leak.
+        layout: What the block before has left, if this one should go on with its set.
+
+    Attributes:
+        ample: Whether the set sufficed for the last step.
     """
 
     def __init__(
@@ -45,7 +49,8 @@ class Block:
         conditions: Conditions | Drive,
         matrix: Ints,
         times: Floats,
-        duration: float,
+        spread: Spread,
+        layout: Layout | None = None,
     ) -> None:
         self.problem, self.matrix = problem, matrix
         self.sample, self.loss = start.sample, start.loss.clone()
@@ -69,9 +74,15 @@ class Block:
             relative=problem.relative,
         )
         self.states, self._inner, self.peak = start.states, len(start.states), 0
-        self._forecast_due = _FORECAST_WORK
-        self._frontier = Frontier(problem, self.march, matrix, self._conditions, duration)
-        self._move_to(self._frontier.first(self.states, self.drive), self.sample)
+        self._forecast_due, self.ample = _FORECAST_WORK, False
+        self._frontier = Frontier(problem, self.march, matrix, self._conditions, spread)
+        if layout and layout.space.inner_states is start.states:
+            self._use(layout)
+            self.march.z = torch.nn.functional.pad(
+                start.z, (0, 0, 0, len(self.states) - self._inner)
+            )
+        else:
+            self._move_to(self._frontier.first(self.states, self.drive), self.sample)
 
     def run(self) -> Iterator[tuple[Snapshots, Ints]]:
         """Yield snapshots, marked with their stop, and the member of each."""
@@ -79,29 +90,32 @@ class Block:
         while len(march.live):
             self._check_limits()
             attempt = self._attempt()
-            inner = self.space.inner
+            inner, members = self.space.inner, attempt.members
             self._check_faults(attempt)
-            halo = attempt.z[:, inner:]
-            loss = self.loss[attempt.members[attempt.owner]] + loss_of(halo, self.problem.faintest)
-            leak = halo[attempt.last, :, 0].abs().cpu().numpy()
+            halo, member = attempt.z[:, inner:], members[attempt.owner]
+            earlier = self.loss.index_select(0, torch.from_numpy(member).to(halo.device))
+            loss = earlier + loss_of(halo, self.problem.faintest)
+            leak = np.abs(rows_of(halo.select(2, 0), attempt.last).numpy(force=True))
             leak[~attempt.accurate] = 0
-            allowed = self._frontier.allowance(attempt.length)
-            unspent = self.problem.leak - self.loss[:, 0, 0].cpu().numpy()[attempt.members]
-            good = attempt.accurate & (leak.sum(1) <= np.maximum(allowed, _LAX * unspent))
+            allowed, lost = self._frontier.allowance(attempt.length), leak.sum(1)
+            unspent = self.problem.leak - self.loss[:, 0, 0].numpy(force=True)[members]
+            good = attempt.accurate & (lost <= np.maximum(allowed, _LAX * unspent))
+            self.ample = bool((lost <= _AMPLE * allowed).all())
 
-            before = self._frontier.occupancy(attempt.members) if good.all() else None
+            last = attempt.final and len(members) == len(march.live)
+            before = self._frontier.occupancy(members) if good.all() and not last else None
+            halo.zero_()
             outputs = march.accept(attempt, good)
-            march.z[attempt.members[good], inner:] = 0
-            self.loss[attempt.members[good]] = loss[attempt.last[good]]
+            taken = torch.from_numpy(members[good]).to(halo.device)
+            self.loss.index_copy_(0, taken, rows_of(loss, attempt.last[good]))
             if len(outputs):
-                member = attempt.members[attempt.owner]
                 z, sample = attempt.z[:, :inner], self.sample[member]
-                found = Snapshots(self.inner_states, z, loss, sample, attempt.stop)
+                found = Snapshots(self.space.inner_states, z, loss, sample, attempt.stop)
                 yield found[outputs], member[outputs]
             if len(march.live):
                 used = leak / allowed[:, None]
                 if change := self._frontier.after(self.space, self.operator, attempt, used, before):
-                    self._move_to(change[0], self.sample[attempt.members[change[1]]])
+                    self._move_to(change[0], self.sample[members[change[1]]], self.space)
 
     def _attempt(self) -> Attempt:
         if self.drive:
@@ -167,27 +181,30 @@ class Block:
             seen = np.isin(members, attempt.members[attempt.accurate])
             fault.check(self.states, matrix[seen], held[members[seen], : self.space.inner])
 
-    def _move_to(self, inner: Counts, leaking: Ints) -> None:
+    def _move_to(self, inner: Counts, leaking: Ints, earlier: StateSet | None = None) -> None:
         """Continue on another set, which those samples need. What it does not hold is lost."""
-        limits.check_block(
-            self.problem, inner, self.sample, leaking, len(self.states) / self._inner
-        )
+        states, before, old = self.states, self._inner, self.march.z
+        limits.check_block(self.problem, inner, self.sample, leaking, len(states) / before)
         if self.problem.on_states:
             self.problem.on_states(inner)
-        self.space = StateSet(self.problem.moves, inner, self.loss.device)
-        before, self._inner = self._inner, self.space.inner
-        self.inner_states = self.space.states[: self.space.inner]
-        self.operator, faults = build_operator(self.space, self._conditions(0))
+        self._use(Layout(StateSet(self.problem.moves, inner, old.device)))
+        if earlier:
+            self.space.pattern.resembles(earlier.pattern)
+        places = locate(self.states, states)
+        # Between steps the halo holds only the sensitivities from a jump, which stay in it.
+        places[:before][places[:before] >= self.space.inner] = -1
+        if (kept := (places >= 0).nonzero()[0]).size < len(places):
+            dropped = torch.from_numpy((places < 0).nonzero()[0]).to(old.device)
+            self.loss += loss_of(old.index_select(1, dropped), self.problem.faintest)
+            old = old.index_select(1, torch.from_numpy(kept).to(old.device))
+        self.march.z = added(old, places[kept], len(self.states))
+
+    def _use(self, layout: Layout) -> None:
+        self.layout, self.space = layout, layout.space
+        self.states, self._inner = self.space.states, self.space.inner
+        self.peak = max(self.peak, len(self.states))
+        self.operator, faults = layout.operator(self._conditions(0), self.drive is None)
         self._opening = [(fault, np.arange(len(self.matrix)), self.matrix) for fault in faults]
         self.faults = self._opening
         if self.march.varying:
             self.march.varying.rate[:] = -self.operator.spectrum[0] / 2
-        old = self.march.z
-        places = locate(self.space.states, self.states)
-        # Between steps the halo holds only the sensitivities from a jump, which stay in it.
-        places[:before][places[:before] >= self.space.inner] = -1
-        rows = torch.from_numpy(places).to(old.device)
-        self.loss += loss_of(old[:, rows < 0], self.problem.faintest)
-        self.states, self.peak = self.space.states, max(self.peak, len(self.space.states))
-        self.march.z = old.new_zeros(len(old), len(self.states), old.shape[2])
-        self.march.z[:, rows[rows >= 0]] = old[:, rows >= 0]

@@ -7,6 +7,7 @@ import torch
 
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
+from fsptorch.engine.devices import rows_of
 from fsptorch.engine.march import Attempt, March
 from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 from fsptorch.fsp.growth import Guess, completed
@@ -23,9 +24,12 @@ _NEARLY = 0.8  # A leak that calls for more states before the next step.
 _KEEP = 3e-6  # The least likely state to keep.
 _SPARSE = 0.65  # The set is chosen afresh when less than this share of it is worth keeping,
 _SETTLE = 3  # but not before the probability has had this many steps to reach the first guess.
+_FEW = 200  # States that it does not pay to drop.
 _AHEAD = 1.5  # A later guess looks this many steps ahead.
 _SMALL = 2000  # States on which a step taken twice costs too little to be foreseen.
 _STEEPEST = 1e4  # The most that a leak is expected to grow from one step to the next.
+
+Spread = tuple[float, int]  # Over so much time, in so many stretches.
 
 
 class Frontier:
@@ -36,7 +40,7 @@ class Frontier:
         march: The block's.
         matrix: (member,), the matrix of each member.
         conditions: Gives those of each matrix, some time ahead.
-        duration: The time over which the allowed leak is spread.
+        spread: Of the allowed leak.
     """
 
     def __init__(
@@ -45,19 +49,21 @@ class Frontier:
         march: March,
         matrix: Ints,
         conditions: Callable[[float], Conditions],
-        duration: float,
+        spread: Spread,
     ) -> None:
         self._problem, self._march, self._matrix = problem, march, matrix
-        self._conditions, self._duration = conditions, max(duration, 1e-300)
+        self._conditions, self._spread = conditions, spread
         self._steps, self._widened, self._boldness = 0, False, 1.0
 
     def allowance(self, length: Floats) -> Floats:
         """The probability that a step of that length should lose at most."""
-        return self._problem.leak * np.maximum(length / self._duration, 0.02)
+        duration, stretches = self._spread
+        least = min(0.02, 0.5 / stretches)
+        return self._problem.leak * np.maximum(length / max(duration, 1e-300), least)
 
     def occupancy(self, members: Ints) -> Floats:
         """Each state's highest probability among those members."""
-        return self._march.z[..., 0][members].abs().amax(0).cpu().numpy()
+        return rows_of(self._march.z.select(2, 0), members).abs().amax(0).numpy(force=True)
 
     def first(self, states: Counts, drive: Drive | None) -> Counts:
         """Those of the march's states that hold probability, and those where it will spread."""
@@ -89,13 +95,13 @@ class Frontier:
             leak: (member, halo state), in that step, over its allowance.
             before: If all its members took it, their occupancy before.
         """
-        kept = space.states[: space.inner]
+        kept = space.inner_states
         if before is not None:
             self._steps += 1
             kept = self._worth_keeping(kept, before, attempt.length.max())
             if self._widened and space.inner > _SMALL and leak.sum(1).max() > 1 / _STEEPEST:
                 leak = leak * self._trend(space.inner, operator, attempt, leak)
-        pressure = leak.sum(1) * np.isin(attempt.members, self._march.live)
+        pressure = leak.sum(1) * self._march.going[attempt.members]
         leaking, worst = pressure > _NEARLY, pressure.argmax()
         if not leaking.any():
             return None if len(kept) == space.inner else (kept, ~leaking)
@@ -114,13 +120,13 @@ class Frontier:
         return np.concatenate([kept, added]), leaking
 
     def _worth_keeping(self, inner: Counts, before: Floats, length: Floats) -> Counts:
-        if self._steps <= _SETTLE:
+        if self._steps <= _SETTLE or _SPARSE * len(inner) < _FEW:
             return inner
         now = self.occupancy(self._march.live)[: len(inner)]
         # The logarithm of a probability is mostly concave in time, so this errs upward.
         trend = (now / np.maximum(before[: len(inner)], 1e-30 * now + 1e-300)).clip(min=1)
         wanted = now * trend > _KEEP * self.allowance(length)
-        return inner if wanted.sum() > _SPARSE * len(inner) - 200 else inner[wanted]
+        return inner if wanted.sum() > _SPARSE * len(inner) - _FEW else inner[wanted]
 
     def _trend(self, inner: int, operator: Operator, attempt: Attempt, leak: Floats) -> Floats:
         """How much more the next step will leak into each halo state, from the flux at the end."""

@@ -27,7 +27,7 @@ def projected(
     assert isinstance(setup.method, FSP)
     if model.extrinsic:
         model, hidden = with_hidden(model, setup.batch, level)
-    wanted = None if wanted is None else np.pad(wanted, (0, len(hidden)))
+    wanted = None if wanted is None else np.append(wanted, np.zeros(len(hidden), bool))
     moves = Moves(model, setup.batch, wanted, hidden)
     leak, step, relative = (share * setup.method.tolerance for share in shares)
     return Problem(

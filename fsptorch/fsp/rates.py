@@ -1,7 +1,7 @@
 """Propensities on a state set, and the operator that they make."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numba
@@ -19,6 +19,7 @@ from fsptorch.model.network import Model
 from fsptorch.model.reaction import Reaction
 
 _LARGEST = 1e150
+_REMEMBERED = 16
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,24 @@ class Fault:
             f"{model.reactions[self.reaction].place}: the propensity is {problem} at "
             f"{where}, {conditions.batch.describe(conditions.sample[g])}. {fix}"
         )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A set with the operators that were last built on it, since pulses bring the same again."""
+
+    space: StateSet
+    _built: dict[bytes, Operator] = field(default_factory=dict)
+
+    def operator(self, conditions: Conditions, constant: bool) -> tuple[Operator, list[Fault]]:
+        """As `build_operator` gives it. Constant rates do not read the last given value, t."""
+        key = conditions.given.numpy(force=True)[:, :-1].tobytes() + conditions.sample.tobytes()
+        if constant and key in self._built:
+            return self._built[key], []
+        operator, faults = build_operator(self.space, conditions)
+        if constant and not faults and len(self._built) < _REMEMBERED:
+            self._built[key] = operator
+        return operator, faults
 
 
 def build_operator(
@@ -163,7 +182,8 @@ def move_rates(
     The matrix is one for all the states, or one for each.
     """
     model, like = moves.model, conditions.given
-    known = dict(zip(conditions.names, conditions.values.detach()[matrix].unbind(-1), strict=True))
+    values = conditions.values.detach()[matrix if isinstance(matrix, np.ndarray) else int(matrix)]
+    known = dict(zip(conditions.names, values.unbind(-1), strict=True))
     factors, owner = moves.factors
 
     def rates(states: Counts | Floats) -> Floats:

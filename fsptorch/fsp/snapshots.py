@@ -1,7 +1,7 @@
 """Distributions with their sensitivities, and an account of what they have lost."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -35,10 +35,12 @@ class Snapshots:
 
     def marked(self, mark: Ints) -> "Snapshots":
         """The snapshots under new marks, leaving out those whose mark is -1."""
-        return replace(self, mark=mark)[np.flatnonzero(mark >= 0)]
+        return Snapshots(self.states, self.z, self.loss, self.sample, mark)[
+            (mark >= 0).nonzero()[0]
+        ]
 
     def __getitem__(self, rows: Ints) -> "Snapshots":
-        if np.array_equal(rows, np.arange(len(self.mark))):
+        if len(rows) == len(self.mark) and (len(rows) == 1 or (rows == np.arange(len(rows))).all()):
             return self
         index = torch.from_numpy(rows).to(self.z.device)
         z, loss = self.z.index_select(0, index), self.loss.index_select(0, index)
@@ -79,5 +81,5 @@ def loss_of(z: Tensor, noise: float) -> Tensor:
 
 def added(z: Tensor, outcome: Ints, size: int = 0) -> Tensor:
     """The rows of z, added up by outcome: (n, outcome, column), with at least that many."""
-    sums = z.new_zeros(len(z), max(outcome.max() + 1, size), z.shape[2])
+    sums = z.new_zeros(len(z), max(outcome.max(initial=-1) + 1, size), z.shape[2])
     return sums.index_add_(1, torch.from_numpy(outcome).to(z.device), z)

@@ -23,6 +23,7 @@ from fsptorch.fsp.snapshots import Snapshots, loss_of
 from fsptorch.fsp.states import StateSet
 
 _EDGE = 1e-4  # Of the leak: the probability that a state on the set's edge may hold.
+_MARGIN = 30  # On the first guess, which spares a second round.
 _DEEPEST = 1e-220
 _TRANSIENT = 1e-150  # A state with less of the time than this is only passed through.
 _DOUBT = 20_000  # States in which to look for a wall before the counts run away.
@@ -61,7 +62,7 @@ class _Search:
     def run(self) -> Snapshots:
         start, previous = self.start, None
         given = self.given
-        guess = self._predict(start.states, given / self.edge, 0, 0, 6000)
+        guess = self._predict(start.states, _MARGIN * given / self.edge, 0, 0, 6000)
         inner = distinct(np.concatenate([start.states, guess]))[0]
         while True:
             limits.check_block(self.problem, inner, start.sample, start.sample)
@@ -72,7 +73,7 @@ class _Search:
                 raise self._unbounded()
             if time is None:
                 return self._wait()
-            solved, time, inner = (operator, time), time[..., 0], space.states[: space.inner]
+            solved, time, inner = (operator, time), time[..., 0], space.inner_states
             p = time / time.sum(1, keepdim=True)
             pressure = self._pressure(space, operator, p, time)
             if pressure.max(initial=0) <= self.edge:
@@ -129,7 +130,7 @@ class _Search:
             ):
                 return operator, None
             start = operator.table.new_zeros(len(self.start), space.inner, operator.table.shape[2])
-            rows = locate(space.states[: space.inner], self.start.states)
+            rows = locate(space.inner_states, self.start.states)
             start[:, rows] = self.start.z[..., : start.shape[2]]
             time = balance.occupation(closed, start)
         for fault in faults:
@@ -171,7 +172,7 @@ class _Search:
         kept = z[..., 0].amax(0) > 1e-2 * self.problem.faintest
         doubtful = ~kept | _exits(space, operator)
         loss = loss_of(z[:, doubtful], self.problem.faintest)
-        states = space.states[: space.inner][kept.cpu().numpy()]
+        states = space.inner_states[kept.cpu().numpy()]
         return replace(self.start, states=states, z=z[:, kept], loss=loss)
 
     def _wait(self) -> Snapshots:
@@ -187,7 +188,7 @@ class _Search:
         )
         while True:  # It ends at the latest when the work passes its limit.
             times = np.full((len(now), 1), wait)
-            block = Block(problem, now, self.conditions, members, times, 20 * wait)
+            block = Block(problem, now, self.conditions, members, times, (20 * wait, 1))
             later = Snapshots.merge([found for found, _ in block.run()])
             previous, now, wait = now, later[np.argsort(later.sample)], 2 * wait
             if _apart(previous, now) < 10 * problem.leak:

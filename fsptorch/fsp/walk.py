@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
+import torch
 
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
@@ -16,11 +17,15 @@ from fsptorch.fsp.block import Block
 from fsptorch.fsp.lattice import distinct
 from fsptorch.fsp.limits import Crowded
 from fsptorch.fsp.problem import Problem
+from fsptorch.fsp.rates import Layout
 from fsptorch.fsp.snapshots import Snapshots, added
 from fsptorch.fsp.stationary import initial
 from fsptorch.model.events import after
 from fsptorch.protocol.experiment import Experiment
 from fsptorch.protocol.tree import Levels, Stretch, Tree
+
+_TRAIN = 6  # Stretches in one history.
+_LIGHT = 4000  # Members × states.
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,12 @@ class _Pending:
     stretches: Sequence[Stretch]
     marks: Ints
     starts: list[Snapshots]
+    layout: Layout | None = None
 
     def split(self, size: int) -> list["_Pending"]:
         """Into parts of at most that size. Stretches with varying inputs go apart."""
+        if len(self.stretches) == 1:
+            return [self]
         steady = np.array([stretch.steady for stretch in self.stretches])
         kinds = [kind for kind in (np.flatnonzero(steady), np.flatnonzero(~steady)) if len(kind)]
         return [
@@ -84,15 +92,15 @@ class Walk:
         """Solve the whole tree."""
         roots = self.tree.roots
         # A stationary start holds t at the clock's start, so each such time has its own.
-        _, first, marks = np.unique(
-            [r.start for r in roots], return_index=True, return_inverse=True
-        )
+        first = {root.start: root for root in roots[::-1]}
+        number = {start: mark for mark, start in enumerate(first)}
+        marks = np.array([number[root.start] for root in roots])
         starts = [
             replace(
-                initial(self.problem, self._drive([roots[i]])),
+                initial(self.problem, self._drive([root])),
                 mark=np.full(len(self.samples), mark),
             )
-            for mark, i in enumerate(first)
+            for mark, root in enumerate(first.values())
         ]
         return self._descend(_Pending(roots, marks, starts), max(len(starts[0].states), 300))
 
@@ -134,7 +142,11 @@ class Walk:
         size = len(self.samples)
         conditions, matrix = self._conditions(pending.stretches)
         start, times = self._start(pending), times.repeat(size, 0)
-        block = Block(self.problem, start, conditions, matrix, times, self.tree.duration)
+        # In a train of pulses on a small set, states cost less than a guess at each switch.
+        light = self.tree.depth >= _TRAIN and len(matrix) * len(start.states) <= _LIGHT
+        problem = self._generous if light else self.problem
+        spread, layout = (self.tree.duration, self.tree.depth), pending.layout if light else None
+        block = Block(problem, start, conditions, matrix, times, spread, layout)
         starts = []
         for found, member in block.run():
             if readings := found.marked(reading[member // size, found.mark]):
@@ -143,11 +155,19 @@ class Walk:
                 starts += self._after_events(
                     forks, {m: c.start for m, c in zip(marks, children, strict=True)}
                 )
-        covered = (block.march.z[..., 0] > self.problem.leak).sum(1).view(-1, size).amax(0)
-        for sample, states in zip(self.samples.tolist(), covered.tolist(), strict=True):
+        covered = (block.march.z.select(2, 0) > self.problem.leak).sum(1).numpy(force=True)
+        for sample, states in zip(
+            self.samples.tolist(), covered.reshape(-1, size).max(0).tolist(), strict=True
+        ):
             self.spread[sample] = max(self.spread.get(sample, 1), states)
         effort = Effort(block.peak, block.march.steps, int(block.march.products.sum()))
-        return _Pending(children, np.array(marks), starts), effort
+        layout = block.layout if light and block.ample else None
+        return _Pending(children, np.array(marks), starts, layout), effort
+
+    @cached_property
+    def _generous(self) -> Problem:
+        leak, noise = self.problem.leak, self.problem.step_tolerance
+        return replace(self.problem, leak=min(max(leak / 1000, noise / 2), leak))
 
     def _after_events(self, forks: Snapshots, times: dict[int, float]) -> list[Snapshots]:
         """The branch points, given the time of each mark."""
@@ -175,14 +195,17 @@ class Walk:
         kind = np.array([kinds.setdefault(stretch.levels, len(kinds)) for stretch in stretches])
         # No rate reads the odes or t, which only date a message.
         rest = [0.0] * len(model.odes) + [stretches[0].start]
-        given = problem.batch.values.new_tensor(np.repeat([[*k, *rest] for k in kinds], size, 0))
-        sample = np.tile(self.samples, len(kinds))
+        levels = np.array([[*k, *rest] for k in kinds], float).repeat(size, 0)
+        given = torch.from_numpy(levels).to(problem.batch.values.device)
+        sample = np.concatenate([self.samples] * len(kinds))
         conditions = Conditions(model, problem.batch, problem.free, sample, given)
         return conditions, (kind[:, None] * size + np.arange(size)).ravel()
 
     def _start(self, pending: _Pending) -> Snapshots:
         """The members' first distributions, stretch by stretch."""
-        parts = [part[np.flatnonzero(np.isin(part.mark, pending.marks))] for part in pending.starts]
+        wanted = np.zeros(1 + max(part.mark.max() for part in pending.starts), bool)
+        wanted[pending.marks] = True
+        parts = [part[wanted[part.mark].nonzero()[0]] for part in pending.starts]
         merged = Snapshots.merge([part for part in parts if part])
         order = np.lexsort((merged.sample, merged.mark)).reshape(-1, len(self.samples))
-        return merged[order[np.searchsorted(np.unique(merged.mark), pending.marks)].ravel()]
+        return merged[order[wanted.cumsum()[pending.marks] - 1].ravel()]

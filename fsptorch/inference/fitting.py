@@ -140,7 +140,7 @@ def _scored(target: Target, x: Floats, dataset: Ints, budget: Budget) -> Points:
         return target(x, dataset)
     work, states = min(method.max_work, _MODEST_WORK), min(method.max_states, _MODEST_STATES)
     modest = target.by(replace(method, max_work=work, max_states=states))
-    points = target._nowhere(x, dataset, LimitError(_LATE))
+    points = target.nowhere(x, dataset, LimitError(_LATE))
     with Budget(deadline=budget.deadline + _GRACE).enforced():
         points = modest(x, dataset)
     if len(lost := np.flatnonzero(np.isinf(points.value))):

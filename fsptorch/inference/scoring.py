@@ -4,16 +4,15 @@ Where the model does not fit, the Fisher matrix is not the curvature. The differ
 the gradients (Dennis, Gay and Welsch), and used while it predicts better than the matrix alone.
 """
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from threading import Event
 
 import numpy as np
 
 from fsptorch.engine.operator import Floats, Mask
-from fsptorch.engine.threads import _stop_signals
+from fsptorch.engine.threads import stopped_by
 from fsptorch.inference.target import Points, Target
 from fsptorch.progress import clock
 
@@ -53,18 +52,9 @@ class Budget:
     deadline: float = np.inf
     tell: Callable[[float], object] = float
 
-    @contextmanager
-    def enforced(self) -> Iterator[None]:
+    def enforced(self) -> AbstractContextManager[None]:
         """Leave the block at the deadline, even in the middle of a solve."""
-        alarm = _Alarm(self.deadline)
-        token = _stop_signals.set((*_stop_signals.get(), alarm))
-        try:
-            yield
-        except CancelledError:
-            if not alarm.is_set():
-                raise
-        finally:
-            _stop_signals.reset(token)
+        return stopped_by(_Alarm(self.deadline))
 
 
 def climb(

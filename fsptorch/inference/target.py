@@ -166,11 +166,11 @@ class Target:
         try:
             scores = self.likelihood(self.setup(x, self.free if slopes else ()), part, hints, bar)
         except (ModelError, LimitError) as error:  # Which member it was is found by halving.
-            found = self._nowhere(x, dataset, error)
+            found = self.nowhere(x, dataset, error)
             for half in np.array_split(np.arange(count), 2) if count > 1 else ():
                 found[half] = self(x[half], dataset[half], near[half] if near else None, slopes)
             return found
-        found = self._nowhere(x, dataset)
+        found = self.nowhere(x, dataset)
         found.parts = scores.value.cpu().numpy().reshape(count, days)
         found.hints = scores.hints.reshape(count, days, 2)
         for member, reason in (scores.failed | scores.unsolved).items():
@@ -199,7 +199,8 @@ class Target:
         turned = self.spreading.transpose(0, 2, 1)
         found.information += (turned @ information.reshape(*shape, -1) @ self.spreading).sum(1)
 
-    def _nowhere(self, x: Floats, dataset: Ints, error: Error | None = None) -> Points:
+    def nowhere(self, x: Floats, dataset: Ints, error: Error | None = None) -> Points:
+        """Points that have no likelihood."""
         count, days = len(x), self.days
         value, parts = np.full(count, -np.inf), np.full((count, days), -np.inf)
         slopes = np.zeros(x.shape), np.zeros((*x.shape, x.shape[1]))

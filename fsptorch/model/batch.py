@@ -66,12 +66,13 @@ class Batch:
 
     def columns(self, names: Sequence[str]) -> Tensor:
         """The values of some parameters, as (sample, name)."""
-        return self.values[:, [self.names.index(name) for name in names]]
+        places = np.array([self.names.index(name) for name in names], np.int64)
+        return self.values.index_select(1, torch.from_numpy(places).to(self.values.device))
 
     def units(self, names: Sequence[str]) -> Tensor:
         """|θ|, or 1 where θ is 0. Derivatives times these are free of units; (sample, name)."""
         values = self.columns(names)
-        return torch.where(values == 0, 1, values.abs())
+        return values.abs() + values.logical_not()
 
     def describe(self, sample: int) -> str:
         """Name a sample in a message."""

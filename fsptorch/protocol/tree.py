@@ -54,6 +54,7 @@ class Tree:
         readings: For each experiment, the snapshot number at each of its times.
         size: The number of distinct snapshots.
         breadth: The most stretches at one depth.
+        depth: The most stretches in one history.
         stops: The most snapshots in one stretch.
         duration: The longest time from a start to a snapshot.
     """
@@ -63,10 +64,10 @@ class Tree:
         self.size = 0
         self.readings = [self._add(model, experiment) for experiment in experiments]
         self.roots = list(self._roots.values())
-        self.breadth, self.stops, level = 0, 0, self.roots
+        self.breadth, self.depth, self.stops, level = 0, 0, 0, self.roots
         while level:
             self.stops = max(self.stops, *(len(stretch.readings) for stretch in level))
-            self.breadth = max(self.breadth, len(level))
+            self.breadth, self.depth = max(self.breadth, len(level)), self.depth + 1
             level = [child for stretch in level for child in stretch.branches.values()]
         self.duration = max(max(e.times) - e.start for e in experiments)
 

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fsptorch.engine.kernels.lanes import add_rest, fma, load, load_first, splat, store
+from fsptorch.engine.kernels.recurrence import nanoseconds
 from fsptorch.engine.kernels.resolvent import ROUND, Resolvent, Series
 from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.engine.threads import checkpoint, share
@@ -35,8 +36,7 @@ class Body(Resolvent):
     @staticmethod
     def costs(operator: Operator, members: int, band: float) -> tuple[float, float, float]:
         """Measured in nanoseconds per row."""
-        vectors = max(operator.table.shape[2] / 8, 1)
-        product = operator.source.shape[1] * (0.5 if operator.table.shape[2] < 4 else vectors)
+        vectors, product = max(operator.table.shape[2] / 8, 1), nanoseconds(operator)
         factorise, solve = 45 + 4 * band + 0.1 * band**2, (18 + 0.8 * band) * vectors
         solve += 5000 / (operator.size * members)  # Python's part in each term.
         return factorise / product, solve / product, 8 * operator.size * (2 * band + 1)
