@@ -17,6 +17,7 @@ from fsptorch.errors import LimitError
 
 LOOKAHEAD = 72  # Stops that one step may pass.
 _MOST_FAILURES = 30
+_BRIEF = 18.0  # Rate × time in which no series grows enough to matter.
 _TRIFLE = 50_000  # Rows × products that cost less than asking for other offers.
 
 
@@ -131,7 +132,9 @@ class March:
         checkpoint()
         live = self.live
         if not (self.products.any() or self.varying):
-            self.growth = _first_growth(operator, matrix, self.z)
+            lo, hi = operator.spectrum
+            if ((hi - lo)[matrix] * self.end).max() > 2 * _BRIEF:
+                self.growth = _first_growth(operator, matrix, self.z)
         outlook = self._outlook(operator, matrix, live)
         number, chosen, span = self._choose(outlook, live)
         members = live[chosen]

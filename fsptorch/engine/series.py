@@ -57,6 +57,8 @@ class _Series(UsesKernel, Stepper):
         """The least θ at which terms with that reach and growth are harmless at each ρ."""
         if self._uniform(pace.tolerance):
             return np.full(len(rho), np.inf)
+        if not pace.growth.any():
+            return pace.growth
         return pace.growth * np.sqrt((1 - _reach(pace) / (rho + 1e-300)).clip(min=0))
 
     def varying(self, dense: bool) -> tuple[Stepper, ...]:

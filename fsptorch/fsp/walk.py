@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
@@ -155,14 +156,17 @@ class Walk:
                 starts += self._after_events(
                     forks, {m: c.start for m, c in zip(marks, children, strict=True)}
                 )
-        covered = (block.march.z.select(2, 0) > self.problem.leak).sum(1).numpy(force=True)
-        for sample, states in zip(
-            self.samples.tolist(), covered.reshape(-1, size).max(0).tolist(), strict=True
-        ):
-            self.spread[sample] = max(self.spread.get(sample, 1), states)
+        if not (light and children):
+            self._note_spread(block.march.z)
         effort = Effort(block.peak, block.march.steps, int(block.march.products.sum()))
         layout = block.layout if light and block.ample else None
         return _Pending(children, np.array(marks), starts, layout), effort
+
+    def _note_spread(self, z: Tensor) -> None:
+        covered = (z.select(2, 0) > self.problem.leak).sum(1).numpy(force=True)
+        most = covered.reshape(-1, len(self.samples)).max(0)
+        for sample, states in zip(self.samples.tolist(), most.tolist(), strict=True):
+            self.spread[sample] = max(self.spread.get(sample, 1), states)
 
     @cached_property
     def _generous(self) -> Problem:
@@ -203,6 +207,8 @@ class Walk:
 
     def _start(self, pending: _Pending) -> Snapshots:
         """The members' first distributions, stretch by stretch."""
+        if len(pending.marks) == len(pending.starts) == 1 and len(pending.starts[0]) == 1:
+            return pending.starts[0]
         wanted = np.zeros(1 + max(part.mark.max() for part in pending.starts), bool)
         wanted[pending.marks] = True
         parts = [part[wanted[part.mark].nonzero()[0]] for part in pending.starts]

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from inspect import signature
 from types import MappingProxyType
@@ -149,12 +150,12 @@ class Model:
         found = self.evaluate(expressions, degrees, apply=degree)
         return all(degree(operator.pos, each) <= 1 for each in found)
 
-    @property
-    def timed(self) -> list[bool]:
+    @cached_property
+    def timed(self) -> tuple[bool, ...]:
         """For each reaction, whether time or an input can change its rate."""
-        return [not reads.isdisjoint({"t", *self.inputs, *self.odes}) for reads in self.reads]
+        return tuple(not own.isdisjoint({"t", *self.inputs, *self.odes}) for own in self.reads)
 
-    @property
+    @cached_property
     def varies(self) -> bool:
         """Whether rates change with time even while the inputs do not."""
         return any(not reads.isdisjoint({"t", *self.odes}) for reads in self.reads)

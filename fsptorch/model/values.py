@@ -163,6 +163,7 @@ def as_mapping(value: Any, what: str) -> dict[str, Any]:
 
 def as_texts(value: Any, what: str) -> tuple[str, ...]:
     """One string or a list of them."""
+    _check_length(value, what)
     listed = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
     texts = tuple(value) if listed else (value,)
     if not all(isinstance(text, str) for text in texts):

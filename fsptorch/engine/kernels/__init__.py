@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Literal, get_args
 
 import torch
@@ -33,14 +34,14 @@ class UsesKernel:
 
 def recurrence(name: KernelName, device: torch.device) -> Kernel:
     """The named body of the explicit recurrence."""
-    kernel: Kernel = import_module(f"{__name__}.{_on(name, device)}_recurrence").run
+    kernel: Kernel = _module(f"{_on(name, device)}_recurrence").run
     return kernel
 
 
 def resolvent(name: KernelName, device: torch.device) -> type[Resolvent]:
     """The named body of the implicit solve."""
     name = "numba" if _on(name, device) == "numba" else "torch"  # On CUDA it is all library calls.
-    body: type[Resolvent] = import_module(f"{__name__}.{name}_resolvent").Body
+    body: type[Resolvent] = _module(f"{name}_resolvent").Body
     return body
 
 
@@ -53,6 +54,11 @@ def _on(name: KernelName, device: torch.device) -> KernelName:
     if device.type != home and not (name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"):
         raise InputError(f'kernel "{name}" runs on {home}, not on {device}. Use kernel="auto".')
     return name
+
+
+@cache
+def _module(name: str) -> ModuleType:
+    return import_module(f"{__name__}.{name}")
 
 
 @cache

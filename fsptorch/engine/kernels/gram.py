@@ -28,11 +28,10 @@ def gram(z: Tensor, group: Ints, floor: float) -> Tensor:
         return by_definition(z, group, floor)
     z = z if z[0].is_contiguous() else z.contiguous()
     result = np.zeros((len(z), 2, z.shape[2], z.shape[2]))
-    order, ends = np.argsort(group, kind="stable"), np.bincount(group).cumsum()
     # The snapshots may be a part of longer ones. As one flat array, they have one type.
     stride = z.stride(0) // z.shape[2]
     flat = z.as_strided((((len(z) - 1) * stride + z.shape[1]) * z.shape[2],), (1,))
-    _fused(flat.numpy(), stride, order, ends, floor, result, (0,) * z.shape[2])
+    _fused(flat.numpy(), stride, group, floor, result, (0,) * z.shape[2])
     return torch.from_numpy(result)
 
 
@@ -48,9 +47,13 @@ def by_definition(z: Tensor, group: Ints, floor: float) -> Tensor:
 
 
 @numba.njit(nogil=True, cache=True, error_model="numpy")
-def _fused(
-    z: Floats, stride: int, order: Ints, ends: Ints, floor: float, result: Floats, like: Any
-) -> None:
+def _fused(z: Floats, stride: int, group: Ints, floor: float, result: Floats, like: Any) -> None:
+    ends, order = np.zeros(group.max() + 2, np.int64), np.empty_like(group)
+    for g in group:
+        ends[g + 1] += 1
+    ends = ends.cumsum()[:-1]
+    for i, g in enumerate(group):
+        order[ends[g]], ends[g] = i, ends[g] + 1
     one, zero, y = splat(1.0, like), splat(0.0, like), np.empty(len(like))
     for n in range(len(result)):
         above, below, begin = 0.0, 0.0, 0

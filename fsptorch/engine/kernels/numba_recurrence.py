@@ -37,10 +37,10 @@ def run(job: Recurrence, first: Ints, last: Ints) -> None:
     operator, (rows, width) = job.operator, job.terms.shape[2:]
     if width > 1 or (last - first).sum() * rows < _WORTH_RUNS:
         # Tuple lengths are compile-time constants, which fix the vector width and unroll each row.
-        entries = operator.source.shape[1]
-        shape = (0,) * width, (0,) * entries if entries <= UNROLLED else np.empty(entries), first
+        packed, begin = _packed(operator, width)
+        shape = (0,) * width, (0,) * min(operator.source.shape[1], UNROLLED + 1), begin
         arrays = (each.numpy() for each in (operator.table, job.terms, job.sums))
-        return _shared(job, first, last, shape, _packed(operator, width), *arrays)
+        return _shared(job, first, last, shape, packed, *arrays)
     runs = Runs.of(operator)
     terms, sums, shape = (
         runs.blocks(job.terms),
@@ -79,7 +79,10 @@ def _shared(job: Recurrence, first: Ints, last: Ints, shape: Any, *arrays: Any) 
 
 
 def _packed(operator: Operator, width: int) -> Any:
-    """For each entry, where its source's row begins and where its slot's does."""
+    """For each entry, where its source's row begins and its slot's; and each row's first entry.
+
+    Rows that are too long to unroll leave out their filling.
+    """
     if (key := f"packed {width}") not in operator.cache:
         operator.cache[key] = _pack(operator.source.numpy(), operator.slot.numpy(), width)
     return operator.cache[key]
@@ -87,9 +90,13 @@ def _packed(operator: Operator, width: int) -> Any:
 
 @numba.njit(nogil=True, cache=True)
 def _pack(source: Any, slot: Any, width: int) -> Any:
-    return ((source.ravel() * np.int64(width) << 32) | slot.ravel() * np.int64(width)).view(
-        np.uint64
-    )
+    packed, begin, count = np.empty(source.size, np.uint64), np.zeros(len(source) + 1, np.int64), 0
+    for i in range(len(source)):
+        for e in range(source.shape[1]):
+            packed[count] = source[i, e] * np.int64(width) << 32 | slot[i, e] * np.int64(width)
+            count += slot[i, e] != 0 or e == 0 or source.shape[1] <= UNROLLED
+        begin[i + 1] = count
+    return packed, begin
 
 
 @numba.njit(inline="always")
@@ -102,11 +109,14 @@ def _entry(packed: Any, at: int, table: Floats, u: Floats, like: Any) -> Any:
 @numba.njit(inline="always")
 def _row(packed: Any, table: Floats, u: Floats, current: Any, i: int, shape: Any) -> Any:
     """Row i of the product."""
-    like, entries, _ = shape
-    value, _ = _entry(packed, i * len(entries), table, u, like)
+    like, entries, begin = shape
+    first, count = i * len(entries), len(entries)
+    if count > UNROLLED:
+        first, count = begin[np.uint64(i)], begin[np.uint64(i + 1)] - begin[np.uint64(i)]
+    value, _ = _entry(packed, first, table, u, like)
     product, coupling = multiply(splat_first(value), current), multiply(value, splat_first(current))
-    for k in range(1, len(entries)):
-        value, neighbour = _entry(packed, i * len(entries) + k, table, u, like)
+    for k in range(1, count):
+        value, neighbour = _entry(packed, first + k, table, u, like)
         product = fma(splat_first(value), neighbour, product)
         coupling = fma(value, splat_first(neighbour), coupling)
     return add_rest(product, coupling)
