@@ -1,8 +1,8 @@
-"""Nonlinear equations, run by torchdiffeq. Going back, autograd takes one panel at a time."""
+"""Nonlinear equations, run by Runge–Kutta steps. Going back, autograd takes one panel at a time."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,37 +12,49 @@ from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.jumps import Jumps
 from fsptorch.dynamics.system import Collector, Leg, System
+from fsptorch.dynamics.upstream import Field, RungeKutta, Stalled, has_kinks
+from fsptorch.engine.duals import as_rows, from_rows
 from fsptorch.engine.march import filled
 from fsptorch.engine.operator import Floats
-from fsptorch.engine.threads import checkpoint
 from fsptorch.errors import LimitError
 
-_MOST_STEPS = 3000  # Between two stops.
 _MOST_TURNS = 400  # In the search for rest.
-_PANEL = 8  # Steps whose graph is held at once.
+_PANEL = 4  # Steps whose graph is held at once.
 
 
 class NonlinearSystem(System):
     """dz/dt = f(z)."""
 
     @abstractmethod
-    def field(self, conditions: Conditions) -> Callable[[Tensor], Tensor]:
-        """f, under those conditions."""
+    def fields(self, conditions: Conditions, parts: int = 1) -> list[Field]:
+        """f, for each equal part of the conditions."""
 
     @abstractmethod
     def scale(self, z: Tensor) -> Tensor:
         """(member, row), the size by which each row's error is judged."""
 
+    @cached_property
+    def kinked(self) -> bool:
+        """Whether f may have kinks."""
+        model = self.problem.model
+        return has_kinks(model, [reaction.propensity for reaction in model.reactions])
+
     def slope(self, conditions: Conditions, z: Tensor) -> Tensor:
         """f(z)."""
-        return self.field(conditions)(z)
+        return self._in_columns(conditions)(z)
+
+    def _in_columns(self, conditions: Conditions) -> Field:
+        (field,) = self.fields(conditions)
+        return lambda z: from_rows(field(as_rows(z, len(self.problem.free))), z.shape[2])
 
     def settle(self, drive: Drive, start: Tensor) -> Tensor:
         """The limit of z at the drive's beginning, by ever longer implicit Euler steps."""
         members, size = np.arange(len(start)), start.shape[1]
-        field = self.field(drive.at(members, drive.spans[:, 0]))
+        field = self._in_columns(drive.at(members, drive.spans[:, 0]))
         with torch.no_grad():
-            copies = self.field(drive.at(members.repeat(size), drive.spans[:, 0].repeat(size)))
+            copies = self._in_columns(
+                drive.at(members.repeat(size), drive.spans[:, 0].repeat(size))
+            )
             identity, z = torch.eye(size, dtype=start.dtype, device=start.device), start
             wait, restless = z.new_full((len(z),), torch.inf), z.new_ones(len(z), dtype=torch.bool)
             for turn in range(_MOST_TURNS):
@@ -55,7 +67,7 @@ class NonlinearSystem(System):
                 fastest = torch.cat([jacobian, slope], 2).abs().amax((1, 2)).clamp_min(1e-30)
                 wait = wait.minimum((1e10 if turn else 0.1) / fastest)
                 system = identity / wait[:, None, None] - jacobian
-                step = torch.linalg.solve_ex(system, slope).result
+                step = _implicit(system, slope, wait, fastest)
                 change = step[..., 0].abs().amax(1).nan_to_num(torch.inf)
                 # A step that turns the determinant would run against an unstable direction.
                 good = (change < 0.5) & (torch.linalg.slogdet(system).sign > 0)
@@ -75,12 +87,20 @@ class NonlinearSystem(System):
             )
         z = z + (start - start.detach())
         for _ in range(8 * torch.is_grad_enabled()):  # The gradient comes to rest as z did.
-            z = z + unit * torch.linalg.solve(system, field(z) / unit)
+            z = z + unit * _implicit(system, field(z) / unit, wait, fastest)
         return z
 
     def leg(self, drive: Drive) -> "NonlinearLeg":
         """The system under that drive."""
         return NonlinearLeg(drive, self)
+
+
+def _implicit(system: Tensor, slope: Tensor, wait: Tensor, fastest: Tensor) -> Tensor:
+    """The step, less the rounding that a long wait piles up in conserved totals."""
+    step = torch.linalg.solve_ex(system, slope).result
+    drift = torch.linalg.solve_ex(system, step).result / wait[:, None, None]
+    rounding = drift.detach().abs().amax(1, True) < 1e-14 * (wait * fastest)[:, None, None]
+    return step - drift.where(rounding, 0)
 
 
 @dataclass(frozen=True)
@@ -92,78 +112,64 @@ class NonlinearLeg(Leg):
 
     def forward(self, z: Tensor, times: Floats, passed: list[Floats] | None = None) -> Tensor:
         """Z at each time, from z at the first. `passed` gets the members' times at each step."""
-        drive, rows = self.drive, [np.unique(row) for row in times]
+        drive, stops = self.drive, times
         if drive.varies:
-            fences = [each.fences for each in drive.landmarks]
-            rows = [
-                np.union1d(r, f[(f > r[0]) & (f < r[-1])])
-                for r, f in zip(rows, fences, strict=True)
-            ]
-        stops, jumps, path, pace = filled(rows), Jumps(drive, self.system.slope), [z], np.inf
+            own = zip(times, (each.fences for each in drive.landmarks), strict=True)
+            stops = filled([np.union1d(t, f[(f > t[0]) & (f < t[-1])]) for t, f in own])
+        jumps, path, pace = Jumps(drive, self.system.slope), [z], np.inf
+        opening = np.arange(len(z)), drive.spans[:, 0]
+        steady = [] if drive.varies else self.system.fields(drive.at(*opening))
         for begin, end in zip(stops.T[:-1], stops.T[1:], strict=True):
             z = z.clone()
             jumps.apply(z, begin - drive.spans[:, 0])
-            z, pace = self._advance(z, begin, end, pace, passed)
+            z, pace = self._advance(z, begin, end, pace, steady, passed)
             path.append(z)
-        column = np.stack([np.searchsorted(row, own) for row, own in zip(rows, times, strict=True)])
+        column = np.stack(list(map(np.searchsorted, stops, times)))
         return torch.stack(path, 1)[np.arange(len(z))[:, None], column]
 
     def _advance(
-        self, z: Tensor, begin: Floats, end: Floats, pace: float, passed: list[Floats] | None
+        self,
+        z: Tensor,
+        begin: Floats,
+        end: Floats,
+        pace: float,
+        steady: list[Field],
+        passed: list[Floats] | None,
     ) -> tuple[Tensor, float]:
-        """Z at the end, and the length of the last full step."""
-        from torchdiffeq import odeint  # Slow to import, and seldom needed.
+        """Z at the end, and the time that the next step may take."""
+        drive, system, members, span = self.drive, self.system, np.arange(len(z)), end - begin
+        margin, longest = np.minimum(drive.nudge, span / 2), span.max()
+        tolerance = 0.1 * system.problem.method.tolerance
+        if not longest:
+            return z, pace
 
-        drive, system, members = self.drive, self.system, np.arange(len(z))
-        span, latest, steps, worst = end - begin, [z, z], [0.0], [0]
-        length, margin = z.new_tensor(span)[:, None, None], np.minimum(drive.nudge, span / 2)
-        steady = None if drive.varies else system.field(drive.at(members, drive.spans[:, 0]))
-
-        def slope(u: Tensor, y: Tensor) -> Tensor:
-            checkpoint()
-            latest[1] = y
+        def fields(u: Floats) -> list[Field]:
             if steady:
-                return length * steady(y)
-            times = (begin + span * u.item()).clip(begin + margin, end - margin)
-            return length * system.slope(drive.at(members, times), y)
+                return steady * len(u)
+            times = (begin + span * u[:, None]).clip(begin + margin, end - margin)
+            return system.fields(drive.at(np.tile(members, len(u)), times.ravel()), len(u))
 
-        def accepted(u: Tensor, y: Tensor, _: Tensor) -> None:
-            latest[0] = y
-            steps.append(u.item())
+        def scale(rows: Tensor) -> Tensor:
+            return system.scale(from_rows(rows, z.shape[2])).T
 
-        @torch.no_grad()
-        def norm(error: Tensor) -> Tensor:
-            """The worst member's. A trial step that overflows is only too long."""
-            scale = system.scale(latest[0]).maximum(system.scale(latest[1]))
-            each = (error.abs().sum(2) / scale).amax(1).nan_to_num(1e100, 1e100)
-            worst[0] = each.argmax()  # type: ignore[call-overload]
-            return each.max()
-
-        slope.callback_accept_step = accepted  # type: ignore[attr-defined]
-        interval = z.new_tensor([0.0, 1.0])
-        options = {
-            "norm": norm,
-            "step_t": interval[1:],
-            "first_step": min(pace / max(span.max(), 1e-300), 0.999) if pace < np.inf else 0.01,
-            "max_num_steps": _MOST_STEPS,
-        }
-        tolerance = max(1e-2 * system.problem.method.tolerance, 1e-13)
+        solver = RungeKutta(
+            fields, z.new_tensor(span), scale, tolerance, system.kinked, guarded=z.requires_grad
+        )
+        first = pace / longest if pace < np.inf else 0.01
         try:
-            z = odeint(
-                slope, z, interval, rtol=0, atol=tolerance, method="dopri5", options=options
-            )[-1]
-        except AssertionError:
-            member = int(worst[0])
+            for n, step in enumerate(solver.steps(as_rows(z, len(system.problem.free)), first)):
+                if passed is not None and n % _PANEL == 0:
+                    passed.append(begin + span * step.begin)
+        except Stalled as stalled:
+            member = stalled.member
             sample = drive.samples[member % len(drive.samples)]
-            time = begin[member] + span[member] * steps[-1]
+            time = begin[member] + span[member] * stalled.reached
             raise LimitError(
                 f"the moment equations cannot be solved past t = {time:.6g} "
                 f"{drive.problem.batch.describe(sample)}. They blow up there, or are stiff. Use "
                 "another method, or replace the fastest reactions by their equilibrium."
             ) from None
-        if passed is not None:
-            passed += [begin + span * u for u in steps[1::_PANEL]]
-        return z, float(np.diff([*steps, 1])[-2:].max() * span.max())
+        return from_rows(step.y, z.shape[2]), step.pace * longest
 
     def panels(self, z: Tensor) -> tuple[Floats, Tensor]:
         """The edges of a few steps each, and z at the end."""
@@ -174,7 +180,7 @@ class NonlinearLeg(Leg):
     def pull(
         self, z: Tensor, adjoint: Tensor, edges: Floats, collector: Collector
     ) -> tuple[Floats, Tensor, Tensor]:
-        """Back through torchdiffeq's own steps."""
+        """Back through the steps themselves."""
         path, adjoints = self.forward(z, edges), [adjoint]
         for j in reversed(range(edges.shape[1] - 1)):
             with torch.enable_grad():

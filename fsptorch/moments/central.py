@@ -1,4 +1,4 @@
-"""Equations for the means and central moments, which are nonlinear. torchdiffeq solves them.
+"""Equations for the means and central moments, which are nonlinear.
 
 With each rate expanded about the mean as Σ a_γ (x − μ)^γ,
 
@@ -8,6 +8,7 @@ The LNA keeps, in each equation, only the terms of leading order in the size of 
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,13 +17,15 @@ from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.nonlinear import NonlinearSystem
 from fsptorch.dynamics.setup import Setup
-from fsptorch.engine.duals import as_columns, as_duals
+from fsptorch.dynamics.upstream import Field
+from fsptorch.engine.duals import as_columns, as_duals, as_rows
 from fsptorch.engine.operator import Ints
 from fsptorch.moments.channels import Channels, check_size
 from fsptorch.moments.closure import Lognormal, Normal
 from fsptorch.moments.equations import FLOOR, Equations
 from fsptorch.moments.method import MomentMethod
 from fsptorch.moments.monomials import Basis, Power, Products, as_matrix, divisors, minus, plus
+from fsptorch.moments.program import Later, Program
 from fsptorch.moments.taylor import Value
 
 
@@ -43,6 +46,8 @@ class Central(Equations, NonlinearSystem):
         self._powers = [
             channels.powers_of(*each) or [] for each in zip(channels, self._degrees, strict=True)
         ]
+        # Under the normal closure of order 2, the third central moments are zero as the first are.
+        self._vanishing = {1, 3} if self._order == 2 and method.closure == "normal" else {1}
         self._whole = [powers is not None for powers in channels.powers]
 
         terms: dict[Power, list[tuple[int, Power, Power, int]]] = {}
@@ -65,7 +70,7 @@ class Central(Equations, NonlinearSystem):
             basis.get(plus(channels.units[i], channels.units[i]), 0) for i in channels.followed
         ]
 
-        keys = [(c, gamma) for c, powers in enumerate(self._powers) for gamma in powers]
+        keys = sorted({term[:2] for own in terms.values() for term in own})
         number = {key: n for n, key in enumerate(keys)}
         gains = [(basis[a], number[c, g], basis[m], w) for a in terms for c, g, m, w in terms[a]]
         drifts = [
@@ -77,6 +82,21 @@ class Central(Equations, NonlinearSystem):
         self._gains, self._drifts = (
             Products(each, self.size, self.like) for each in (gains, drifts)
         )
+        self._program = self._expansion(keys)
+
+    def _expansion(self, keys: list[tuple[int, Power]]) -> Program:
+        """The coefficients a_γ of those channels, from the conditions and the means."""
+        model, free, channels = self.problem.model, self.problem.free, self.channels
+        given = {name: Later() for name in [*model.parameters, *model.inputs, *model.odes, "t"]}
+        scope: dict[str, Value] = dict(given)
+        for name in [*free, *model.odes] if free else ():  # These are duals.
+            scope[name] = {channels.one: given[name]}
+        means = {i: Later(moves=True) for i in channels.followed}
+        values = channels.variables(scope, means)
+        rates = [
+            channels.expand(c, values, n) for c, n in zip(channels, self._degrees, strict=True)
+        ]
+        return Program(given, list(means.values()), [rates[c][gamma] for c, gamma in keys] or [0.0])
 
     def _terms(self, alpha: Power) -> list[tuple[int, Power, Power, int]]:
         """Each channel, γ, β + γ and weight."""
@@ -87,41 +107,32 @@ class Central(Equations, NonlinearSystem):
                 if self._linearised:
                     kept = sum(gamma) == sum(beta)
                 else:
-                    kept = degree != 1 and (self._whole[c] or degree <= self._order + 1)
+                    kept = self._whole[c] or degree <= self._order + 1
+                    kept &= degree not in self._vanishing
                 if kept:
                     found.append((c, gamma, plus(beta, gamma), weight))
         return found
 
-    def _extended(self, duals: Tensor) -> Tensor:
-        """With the moments above the order."""
+    def _extended(self, rows: Tensor) -> Tensor:
+        """With the moments above the order, along the first axis."""
         if self.size == len(self._basis):
-            return duals
-        return self._closure(torch.nn.functional.pad(duals, (0, len(self._basis) - self.size)))
+            return rows
+        rest = rows.new_zeros(len(self._basis) - self.size, *rows.shape[1:])
+        return self._closure(torch.cat([rows, rest]).movedim(0, -1)).movedim(-1, 0)
 
-    def field(self, conditions: Conditions) -> Callable[[Tensor], Tensor]:
-        """dz/dt as a function of z."""
-        channels, free = self.channels, len(self.problem.free)
-        scope: dict[str, Value] = {
-            name: {channels.one: value} if value.is_complex() else value
-            for name, value in conditions.duals().items()
-        }
+    def fields(self, conditions: Conditions, parts: int = 1) -> list[Field]:
+        """f, for each equal part of the conditions."""
+        given = {name: value[..., 0] for name, value in conditions.duals().items()}
+        free = len(self.problem.free)
+        zero = as_duals(self.like.new_zeros(len(conditions.sample), 1 + free), free)
+        return [partial(self._field, each) for each in self._program.bound(given, zero, parts)]
 
-        def slope(z: Tensor) -> Tensor:
-            duals = as_duals(z, free)
-            means = duals[..., 1 : 1 + len(channels.followed)]
-            means = means - means.real.clamp_max(0)  # A trial step may overshoot zero.
-            values = channels.variables(
-                scope, dict(zip(channels.followed, means.split(1, -1), strict=True))
-            )
-            coefficients = [duals[..., :0]]
-            for channel, degree, powers in zip(channels, self._degrees, self._powers, strict=True):
-                rate = channels.expand(channel, values, degree)
-                coefficients += [rate[gamma].expand(*duals.shape[:2], 1) for gamma in powers]
-            moments = self._extended(duals)
-            gains = self._gains(torch.cat(coefficients, -1), moments)
-            return as_columns(gains + self._drifts(gains, moments), z.shape[2])
-
-        return slope
+    def _field(self, coefficients: Callable[..., Tensor], rows: Tensor) -> Tensor:
+        means = rows[1 : 1 + len(self.channels.followed)]
+        means = means + (-means.real).relu()  # A trial step may overshoot zero.
+        moments = self._extended(rows)
+        gains = self._gains(coefficients(*means.unbind()), moments)
+        return gains + self._drifts(gains, moments) if len(self._drifts.left) else gains
 
     def scale(self, z: Tensor) -> Tensor:
         """Each moment's own size, and that of the deviations in it."""
@@ -135,11 +146,11 @@ class Central(Equations, NonlinearSystem):
     def start(self, drive: Drive) -> Tensor:
         """Z at the model's start."""
         basis = self._basis
-        duals = basis.centred(basis.moments, self.start_cumulants(drive, basis))
+        duals = basis.moments(self.start_cumulants(drive, basis), central=True)
         z = as_columns(duals[..., : self.size], self.problem.width)
         return self.settle(drive.resting(), z) if self.problem.model.stationary else z
 
     def _observe(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        moments = self._extended(as_duals(z, len(self.problem.free)))
-        found = self.seen.centred(self.seen.cumulants, moments @ self._view.T.to(moments.dtype))
+        moments = self._extended(as_rows(z, len(self.problem.free))).movedim(0, -1)
+        found = self.seen.cumulants(moments @ self._view.T.to(moments.dtype), central=True)
         return as_columns(found, z.shape[2]), moments[0].real.abs() @ self._view[self.squares].T

@@ -127,13 +127,15 @@ class Channels(list[Channel]):
             ) from None
 
     def variables(
-        self, scope: Mapping[str, Value], centre: Mapping[int, Tensor] | None = None
+        self, scope: Mapping[str, Value], centre: Mapping[int, Value] | None = None
     ) -> dict[str, Value]:
         """The scope with each variable as a polynomial in its distance from a centre, or 0."""
-        values, one = dict(scope), self.like.new_ones(())
+        # A program leaves out products with a plain 1.
+        values, one = dict(scope), self.like.new_ones(()) if centre is None else 1.0
         for i in self.followed:
             name = self.model.variables[i]
-            value = {self.units[i]: one} | ({} if centre is None else {self.one: centre[i]})
+            value: Polynomial = {self.units[i]: one}
+            value |= {} if centre is None else {self.one: centre[i]}
             values[name] = value
             if name in self.model.extrinsic:
                 mean = self.model.extrinsic[name].formulas[0]

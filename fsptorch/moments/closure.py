@@ -16,18 +16,13 @@ class Normal:
     """The cumulants above the order are zero."""
 
     def __init__(self, basis: Basis, order: int) -> None:
-        self.basis, self.order = basis, order
+        self.basis = basis
         self.high = torch.from_numpy(basis.degrees > order).to(basis.like.device)
 
     def __call__(self, values: Tensor) -> Tensor:
         """With the entries above the order filled in."""
-        basis = self.basis
-        cumulants = (
-            basis.cumulants(values.masked_fill(basis.first, 0)) if self.order > 3 else values
-        )
-        return basis.moments(cumulants.masked_fill(self.high | basis.first, 0)).where(
-            self.high, values
-        )
+        cumulants = self.basis.cumulants(values, central=True).masked_fill(self.high, 0)
+        return self.basis.moments(cumulants, central=True).where(self.high, values)
 
 
 class Lognormal(Normal):

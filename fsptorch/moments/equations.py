@@ -113,7 +113,7 @@ class Equations(System):
                 central[i] = mean[alpha.index(1)]
         cumulants = self.like.new_tensor(central)
         if len(states) > 1:
-            cumulants = basis.centred(basis.cumulants, cumulants)
+            cumulants = basis.cumulants(cumulants, central=True)
         z = self.like.new_zeros(len(members), len(basis), 1 + free)
         z[..., 0] = cumulants
         conditions = drive.at(members, drive.spans[:, 0])

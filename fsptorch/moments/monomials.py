@@ -1,8 +1,8 @@
 """Powers of several variables, as tuples of exponents, and the algebra of moments over them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from itertools import combinations_with_replacement, product
 from math import comb, prod
 from operator import add, sub
@@ -16,6 +16,7 @@ from fsptorch.engine.operator import Floats, Ints
 
 Power = tuple[int, ...]
 Weights = Mapping[Power, float]
+_DENSE = 40  # Up to this many outputs, a dense matrix of weights is the faster.
 
 
 def plus(a: Power, b: Power) -> Power:
@@ -57,66 +58,74 @@ def expansion(matrix: Ints | Floats, alpha: Power) -> Weights:
 
 
 class Products:
-    """Sums of weight × left[i] × right[j] along the last axis, each term for one output."""
+    """Sums of weight × left[i] × right[j] along the first axis, each term for one output."""
 
     def __init__(
         self, terms: Sequence[tuple[int, int, int, float]], size: int, like: Tensor
     ) -> None:
-        table = np.reshape(terms, (-1, 4)).T
-        self.output, self.left, self.right = torch.from_numpy(table[:3].astype(np.int64)).to(
-            like.device
+        output, left, right, weight = np.reshape(terms, (-1, 4)).T
+        pairs, column = np.unique([left, right], axis=1, return_inverse=True)
+        self.left, self.right = torch.from_numpy(pairs.astype(np.int64)).to(like.device)
+        places = torch.from_numpy(np.stack([output, column.ravel()]).astype(np.int64))
+        matrix = torch.sparse_coo_tensor(
+            places.to(like.device),
+            like.new_tensor(weight),
+            (size, len(self.left)),
+            device=like.device,
+            check_invariants=False,
         )
-        self.weight, self.size = like.new_tensor(table[3]), size
+        matrix = matrix.to_dense() if size <= _DENSE else matrix.coalesce()
+        self._matrices = {dtype: matrix.to(dtype) for dtype in (torch.float64, torch.complex128)}
 
     def __call__(self, left: Tensor, right: Tensor) -> Tensor:
-        """(..., output)."""
-        terms = left.index_select(-1, self.left) * right.index_select(-1, self.right) * self.weight
-        return terms.new_zeros(*terms.shape[:-1], self.size).index_add(-1, self.output, terms)
+        """(output, ...)."""
+        terms = left.index_select(0, self.left) * right.index_select(0, self.right)
+        shape = terms.shape[1:]
+        return (self._matrices[terms.dtype] @ terms.reshape(-1, shape.numel())).view(-1, *shape)
 
 
 class Basis(dict[Power, int]):
     """Some monomials with all their divisors, numbered by degree. Values lie along a last axis.
 
-    Moments and cumulants are related by m_{α+i} = Σ_{β≤α} C(α, β) κ_{β+i} m_{α−β}. With the first
-    cumulants at zero, the moments are central. Entry 0 is 1 for both.
+    Moments and cumulants are related by m_{α+i} = Σ_{β≤α} C(α, β) κ_{β+i} m_{α−β}. Entry 0 is 1
+    for both. If `central`, the terms of the first degree drop out, and the means stay as they are.
     """
 
     def __init__(self, powers: Iterable[Power], like: Tensor) -> None:
         every = {beta for alpha in powers for beta, _ in divisors(alpha)}
         super().__init__((alpha, i) for i, alpha in enumerate(by_degree(every)))
         self.degrees, self.like = np.array([sum(alpha) for alpha in self]), like
-        self.first = torch.from_numpy(self.degrees == 1).to(like.device)
+        self._known: dict[bool, list[Products]] = {}
 
-    @cached_property
-    def _steps(self) -> list[Products]:
-        """For each degree from 2, the terms with β < α."""
+    def _steps(self, central: bool) -> list[Products]:
+        """For each degree, the terms with β < α."""
+        if central in self._known:
+            return self._known[central]
         steps: dict[int, list[tuple[int, int, int, float]]] = defaultdict(list)
         for whole, row in list(self.items())[1:]:
             one = power(len(whole), next(i for i, n in enumerate(whole) if n))
             alpha = minus(whole, one)
             for beta, weight in divisors(alpha)[:-1]:
-                steps[sum(whole)].append(
-                    (row, self[plus(beta, one)], self[minus(alpha, beta)], weight)
-                )
-        return [Products(terms, len(self), self.like) for terms in steps.values()]
+                if not central or 0 < sum(beta) < sum(alpha) - 1:
+                    steps[sum(whole)].append(
+                        (row, self[plus(beta, one)], self[minus(alpha, beta)], weight)
+                    )
+        self._known[central] = [Products(terms, len(self), self.like) for terms in steps.values()]
+        return self._known[central]
 
-    def moments(self, cumulants: Tensor) -> Tensor:
+    def moments(self, cumulants: Tensor, central: bool = False) -> Tensor:
         """From cumulants."""
-        moments = cumulants
-        for step in self._steps:
+        moments = cumulants = cumulants.movedim(-1, 0)
+        for step in self._steps(central):
             moments = moments + step(cumulants, moments)
-        return moments
+        return moments.movedim(0, -1)
 
-    def cumulants(self, moments: Tensor) -> Tensor:
+    def cumulants(self, moments: Tensor, central: bool = False) -> Tensor:
         """From moments."""
-        cumulants = moments
-        for step in self._steps:
+        cumulants = moments = moments.movedim(-1, 0)
+        for step in self._steps(central):
             cumulants = cumulants - step(cumulants, moments)
-        return cumulants
-
-    def centred(self, convert: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-        """Convert between cumulants and central moments, both with the means in first place."""
-        return values.where(self.first, convert(values.masked_fill(self.first, 0)))
+        return cumulants.movedim(0, -1)
 
 
 def by_degree(powers: Iterable[Power]) -> list[Power]:

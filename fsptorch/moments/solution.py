@@ -125,7 +125,7 @@ class MomentSolution:
         different = list(dict.fromkeys(names))
         solver, values = self._higher(readout(different, self.species), len(names))
         basis = solver.equations.seen
-        values = basis.centred(basis.moments, values) if central else values
+        values = basis.moments(values, central=True) if central else values
         found = values[..., basis[power(len(different), *map(different.index, names))]]
         return found if self.times.ndim else found[..., 0]
 

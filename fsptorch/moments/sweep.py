@@ -79,7 +79,9 @@ class Solver:
         return self._central(problem)
 
     def _central(self, problem: Setup) -> Central:
-        return Central(problem, self._channels(False), *self._arguments[1:], self.method)
+        channels = self._arguments[0]
+        channels = self._channels(False) if channels.replaced else channels
+        return Central(problem, channels, *self._arguments[1:], self.method)
 
     @torch.no_grad()
     def run(self, store: Callable[[Ints, Tensor], None], listeners: Listeners) -> None:

@@ -1,7 +1,7 @@
 """Evaluate an expression on polynomials, which yields its coefficients or its Taylor series.
 
-A polynomial is a dictionary from powers to tensors, which may be duals. A term is never left out
-for being zero, so the powers depend on the expression alone.
+A polynomial is a dictionary from powers to tensors, which may be duals, or be known only `Later`.
+A term is never left out for being zero, so the powers depend on the expression alone.
 """
 
 import operator
@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsptorch.engine import duals
 from fsptorch.moments.monomials import Power, plus
+from fsptorch.moments.program import Later, call
 
-Polynomial = dict[Power, Tensor]
-Value = Polynomial | Tensor
+Polynomial = dict[Power, Any]
+Value = Polynomial | Tensor | Later
 _HIGHEST = 12  # A higher power counts as no polynomial.
 
 
@@ -45,7 +47,7 @@ class Arithmetic:
     def __call__(self, function: Callable[..., Any], *values: Any) -> Value:
         """The function of those values."""
         if not any(isinstance(value, dict) for value in values):
-            return function(*values)
+            return call(function, *values)
         a, b = self.lift(values[0]), values[-1]
         match function:
             case operator.add:
@@ -67,7 +69,7 @@ class Arithmetic:
                 return self.multiply(a, self._power(b, -1))
             case torch.sqrt:
                 return self._power(a, 0.5)
-            case operator.pow if self._constant(b) and (a[self.one].real >= 0).all():
+            case operator.pow if self._constant(b):
                 return self._power(a, self.lift(b)[self.one])
         return self._compose(function, [self.lift(value) for value in values])
 
@@ -94,25 +96,39 @@ class Arithmetic:
     def _constant(self, value: Value) -> bool:
         return not isinstance(value, dict) or value.keys() == {self.one}
 
-    def _power(self, base: Polynomial, exponent: Tensor | float) -> Polynomial:
+    def _power(self, base: Polynomial, exponent: Any) -> Polynomial:
         """The binomial series. An integer exponent must be −1."""
         rest = dict(base)
         centre = rest.pop(self.one) + 1e-30  # At 0, a steep term meets a moment that is 0.
-        inverse = centre.reciprocal()
-        coefficient = inverse if isinstance(exponent, int) else centre**exponent
+        inverse = 1 / centre
+        whole = isinstance(exponent, int)
+        coefficient = inverse if whole else call(duals.apply, operator.pow, centre, exponent)
         result, term = {self.one: coefficient}, rest
-        slopes = [v**2 for k, v in rest.items() if sum(k) == sum(k[: self.counts]) == 1]
+        slopes = [v * v for k, v in rest.items() if sum(k) == sum(k[: self.counts]) == 1]
         for n in range(self.degree or 0):
-            if n == 1 and slopes and not isinstance(exponent, int):
+            if n == 1 and slopes and not whole:
                 # Within a molecule of a branch point the series diverges, so it is faded out.
-                inverse = inverse / (1 + (sum(slopes) * inverse**2) ** 2 / 4)
+                nearness = sum(slopes) * inverse * inverse
+                inverse = inverse / (1 + nearness * nearness / 4)
             coefficient = coefficient * inverse * ((exponent - n) / (n + 1))
             result = self.add(result, {k: coefficient * v for k, v in term.items()})
             term = self.multiply(term, rest) if n + 1 < (self.degree or 0) else {}
         return result
 
     def _compose(self, function: Callable[..., Tensor], values: Sequence[Polynomial]) -> Polynomial:
-        """Any function, by autograd. A dual's imaginary part is one more small step."""
+        """Any function, as one step of a program."""
+
+        def expanded(*coefficients: Tensor) -> Polynomial:
+            given = iter(coefficients)
+            return self._series(function, [{k: next(given) for k in value} for value in values])
+
+        found = call(expanded, *(v for value in values for v in value.values()))
+        ones: Polynomial = {k: 1 for value in values for k in value}
+        powers = reduce(self.multiply, [ones] * (self.degree or 1))
+        return {k: call(operator.getitem, found, k) for k in powers}
+
+    def _series(self, function: Callable[..., Tensor], values: Sequence[Polynomial]) -> Polynomial:
+        """By autograd. A dual's imaginary part is one more small step."""
         centres = torch.broadcast_tensors(
             *(value[self.one].real.to(self._device(values)) for value in values)
         )
