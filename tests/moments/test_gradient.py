@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -47,3 +48,31 @@ def test_the_weights_of_a_module():
         return ft.solve(model, ft.Experiment([1]), method=ft.LNA()).variance("X")
 
     assert torch.autograd.gradcheck(mean, weight, eps=1e-4, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("rest", "initial"), [(0.0, None), (1.0, ft.Stationary())])
+@pytest.mark.parametrize("upstream", [False, True])
+def test_a_level_that_leaves_everything_at_rest(upstream, rest, initial):
+    """Steps of any length would do for the solution, but not for its gradient."""
+    if upstream:
+        parts = {"reactions": [" -> X; Y", "X -> ; X"], "odes": {"Y": "u - Y"}}
+        exact = 1 - 11 * np.exp(-10)
+    else:
+        parts = {"reactions": [" -> X; 2 * u", "X -> ; X + X^2"]}
+        decay = 1 + 2 * rest
+        exact = -2 * np.expm1(-10 * decay) / decay
+    model = ft.Model(**parts, inputs={"u": rest}, initial=initial)
+    level = torch.tensor(rest, dtype=torch.float64, requires_grad=True)
+    experiment = ft.Experiment([10], inputs={"u": ft.Steps([(0, level)])})
+    ft.solve(model, experiment, method=ft.LNA()).mean("X").sum().backward()
+    assert float(level.grad) == pytest.approx(exact, rel=1e-6)
+
+
+def test_a_closure_with_many_equations():
+    reactions = [" -> A; k", "2 A -> B; A * (A - 1) / 40", "B -> C; B", "C -> ; C"]
+    model = ft.Model(reactions, {"k": 30}, initial={"A": 20, "B": 10, "C": 10})
+    experiment, method = ft.Experiment([0.2], 1, ["C"]), ft.SampleMoments(closure="normal")
+    k = torch.tensor(30.0, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(
+        lambda k: ft.fisher(model, experiment, {"k": k}, method=method).log(), k, eps=1e-2
+    )

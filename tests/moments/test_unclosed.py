@@ -205,3 +205,24 @@ def test_a_stiff_gene_comes_to_rest_and_a_saddle_does_not():
     even = [" -> x; 50 / (1 + (y / 9)^3)", "x -> ; x", " -> y; 50 / (1 + (x / 9)^3)", "y -> ; y"]
     with pytest.raises(ft.LimitError, match=r"no stable point|no counts can have"):
         ft.stationary(ft.Model(even), method=ft.LNA())
+
+
+def test_rounding_in_a_conserved_total_does_not_keep_it_from_rest():
+    reactions = ["G -> H; a * G * P", "H -> G; 300 * H", " -> P; 10 * G", "P -> ; 0.005 * P"]
+    model = ft.Model(reactions, {"a": 1}, initial={"G": 1})
+    for a in np.geomspace(1, 100, 11):
+        found, half = ft.stationary(model, {"a": a}, method=ft.LNA()), 150 / a
+        assert float(found.mean("G + H")) == pytest.approx(1, rel=1e-8)
+        assert float(found.mean("P")) == pytest.approx(np.sqrt(half**2 + 4000 * half) - half, 1e-7)
+
+
+def test_a_member_is_as_accurate_in_a_batch_as_alone():
+    """The base of the power is negative in one member only."""
+    model = ft.Model(
+        [" -> X; 20 / (1 + ((X - c) / 9)^n)", "X -> ; X"], {"c": 1, "n": 2}, initial={"X": 1}
+    )
+    experiment, method = ft.Experiment([0.3, 2], 1, ["X"]), ft.Gaussian(closure="normal")
+    found = ft.fisher(model, experiment, {"c": [0.5, 30]}, free=["c"], method=method)
+    for fim, c in zip(found, [0.5, 30], strict=True):
+        alone = ft.fisher(model, experiment, {"c": c}, free=["c"], method=method)
+        assert fim_error(fim, alone) < 1e-5

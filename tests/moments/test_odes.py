@@ -1,0 +1,75 @@
+"""Upstream ODEs that touch zero, a pole or a kink. X is Poisson, so its mean tells all."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.integrate import quad, solve_ivp
+from scipy.special import expit, lambertw
+
+import fsptorch as ft
+from tests.catalogue import fim_error
+
+TIMES = [1, 3, 40]
+RISING = {"A": "a - A"}
+CASES = {
+    "chain": (
+        RISING | {"B": "A - n * B", "C": "B - C", "D": "C - D", "Y": "D - Y"},
+        lambda y, a, n: [a - y[0], y[0] - n * y[1], *(y[1:4] - y[2:5])],
+    ),
+    "hill": (
+        RISING | {"Y": "A^n / (1 + A^n) - Y"},
+        lambda y, a, n: [a - y[0], y[0] ** n / (1 + y[0] ** n) - y[1]],
+    ),
+    "pole": (
+        RISING | {"Y": "1 / (1 + (1 / A)^n) - Y"},
+        lambda y, a, n: [a - y[0], y[0] ** n / (1 + y[0] ** n) - y[1]],
+    ),
+    "overflow": (
+        RISING | {"Y": "1 / (1 + exp(800 * (1 - A))) - n * Y"},
+        lambda y, a, n: [a - y[0], expit(800 * (y[0] - 1)) - n * y[1]],
+    ),
+    "logarithm": (
+        RISING | {"Y": "log10(1 + A) - n * Y"},
+        lambda y, a, n: [a - y[0], np.log10(1 + y[0]) - n * y[1]],
+    ),
+    "root of a decay": (
+        {"B": "-a * B", "A": "B - 3 * A", "Y": "A^n - Y"},
+        lambda y, a, n: [-a * y[0], y[0] - 3 * y[1], abs(y[1]) ** n - y[2]],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_against_scipy(name):
+    (odes, by_hand), theta = CASES[name], np.array([2, 2.5])
+    initial = {} if "a" in odes["A"] else {"B": 1}
+    model = ft.Model([" -> X; 9 * Y"], {"a": 2, "n": 2.5}, odes=odes, initial=initial)
+
+    def mean(theta):
+        def slope(_, y):
+            return [*by_hand(y, *theta), 9 * y[-2]]
+
+        start = [*model.ode_start, 0]
+        return solve_ivp(slope, (0, 40), start, "DOP853", TIMES, rtol=1e-13, atol=1e-15).y[-1]
+
+    exact = mean(theta)
+    slopes = np.array([mean(theta * np.exp(h)) - mean(theta / np.exp(h)) for h in 1e-4 * np.eye(2)])
+    slopes /= 2e-4
+    experiment, method = ft.Experiment(TIMES, 1, ["X"]), ft.SampleMoments(means_only=True)
+    np.testing.assert_allclose(ft.solve(model, experiment).mean("X"), exact, rtol=1e-6)
+    a = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+    ft.solve(model, experiment, {"a": a}, method=method).mean("X").sum().backward()
+    assert float(2 * a.grad) == pytest.approx(slopes[0].sum(), rel=1e-5)
+    found = ft.fisher(model, experiment, method=method)
+    assert fim_error(found, slopes / exact @ slopes.T) < 1e-5
+
+
+@pytest.mark.parametrize("end", np.linspace(3, 9, 8))
+def test_a_kink_that_is_reached_only_briefly(end):
+    level = np.exp(-1) * (1 - 2e-4)  # Just below the peak of K = t exp(−t).
+    odes = {"S": "-S", "K": "S - K", "Y": "max(0, K - c)"}
+    model = ft.Model([" -> X; 1e4 * Y"], {"c": level}, odes=odes, initial={"S": 1})
+    first, last = (-lambertw(-level, branch).real for branch in (0, -1))
+    exact = 1e4 * quad(lambda t: (t * np.exp(-t) - level) * (end - t), first, last)[0]
+    found = ft.solve(model, ft.Experiment([end])).mean("X")
+    assert float(found) == pytest.approx(exact, rel=1e-5)
