@@ -32,6 +32,14 @@ class Exposure:
     end: float
     upstream: Upstream | None
 
+    def kinks(self, samples: Ints) -> list[Floats]:
+        """For each sample, those that its signals declare and those in its ODEs."""
+        declared = self.experiment.kinks
+        if not self.upstream:
+            return [declared] * len(samples)
+        rows = np.searchsorted(self.upstream.samples, samples)
+        return [np.append(declared, self.upstream.kinks[row]) for row in rows]
+
 
 @dataclass(frozen=True)
 class Drive:
@@ -108,7 +116,7 @@ class Drive:
             self._check_jumps(watch, matrix)
             return values
 
-        kinks = [e.experiment.kinks for e in self.exposures for _ in self.samples]
+        kinks = [own for exposure in self.exposures for own in exposure.kinks(self.samples)]
         found = scan(rates, self.spans, kinks)
         for matrix, landmarks in enumerate(found):
             if not np.isnan(landmarks.pole):

@@ -114,7 +114,7 @@ def jets(conditions: Conditions, formulas: Sequence[Formula], graph: bool = Fals
         found = _jets(conditions, formulas, lambda value: value, False)
         if not conditions.free or sum(jet.sum() for jet in found) * 0 == 0:
             return found
-    return _jets(conditions, formulas, _without_nan_gradient, graph)
+    return _jets(conditions, formulas, without_nan_gradient, graph)
 
 
 def _jets(
@@ -140,7 +140,7 @@ def _jets(
         return [torch.stack(row, -1) for row in rows]
 
 
-def _without_nan_gradient(value: Tensor) -> Tensor:
+def without_nan_gradient(value: Tensor) -> Tensor:
     """Read a variable so that 0 · ∞ in the chain rule, as in (X / K)^0.5 at X = 0, gives 0."""
     if not value.requires_grad:
         return value

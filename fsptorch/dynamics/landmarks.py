@@ -6,7 +6,7 @@ finds their zeros, and the points added there bring the outer parts' zeros to li
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.operator import Floats, Ints, Mask
 from fsptorch.errors import InputError, LimitError
 
 PRECISION = 1e-13  # Of a landmark's time, relative to the latest time.
 SMOOTH, KINK, JUMP = range(3)
 _SCAN = 512
+_CHANGE = 0.4  # Of a feature's range, between two fences.
+_ROUNDING = 1e-10  # Of a sum's terms.
 _MOST_POINTS = 400_000  # For one member.
 _RESTLESS = "a rate turns thousands of times. Give a pulse train as ft.Pulses."
 _SUMS = {"add", "sub", "rsub", "subtract"}
@@ -37,15 +40,21 @@ _WHOLE = {"floor": 0.0, "ceil": 0.0, "trunc": 0.0, "round": 0.5}
 class Watch(TorchFunctionMode):
     """Notes the parts of whatever is computed for that many times, in Python functions too.
 
+    Args:
+        times: How many.
+        idle: The sums that cancel, by their place among the parts. If None, the times must cover
+            the whole span, and the watch finds them.
+
     Attributes:
         parts: Each as its values, (time, n); its kind; and whether all whole numbers are zeros.
         terms: The terms of its sums, each (time, n).
         opaque: An operation that was used, if it can hide a narrow feature.
     """
 
-    def __init__(self, times: int) -> None:
+    def __init__(self, times: int, idle: Collection[int] | None = ()) -> None:
         super().__init__()
         self.times, self.opaque = times, ""
+        self.idle, self._seeking = set(idle or ()), idle is None
         self.parts: list[tuple[Tensor, int, bool]] = []
         self.terms: list[Tensor] = []
 
@@ -61,6 +70,7 @@ class Watch(TorchFunctionMode):
         ):
             return result
         if name in _SUMS:
+            result = self._denoised(result, args[0])
             self._note(result, SMOOTH)
             self.terms += [
                 a.flatten(1)
@@ -69,7 +79,8 @@ class Watch(TorchFunctionMode):
             ]
         elif name in _COMPARISONS | _EXTREMES:
             for other in others if args[0].is_floating_point() else ():
-                self._note(args[0] - other, JUMP if name in _COMPARISONS else KINK)
+                apart = self._denoised(args[0] - other, args[0])
+                self._note(apart, JUMP if name in _COMPARISONS else KINK)
         elif name in _AT_ZERO:
             self._note(args[0], _AT_ZERO[name])
         elif name in _WHOLE:
@@ -79,6 +90,15 @@ class Watch(TorchFunctionMode):
         elif name in ("sin", "cos"):
             self._note(args[0] * (2 / math.pi), SMOOTH, True)
         return result
+
+    def _denoised(self, total: Tensor, term: Any) -> Tensor:
+        """A sum such as 1 − A − B may be zero all along, and its rounding is no crossing."""
+        if (
+            self._seeking
+            and total.abs().max() <= _ROUNDING * torch.as_tensor(term).abs().max().item()
+        ):
+            self.idle.add(len(self.parts))
+        return 0 * total if len(self.parts) in self.idle else total
 
     def _note(self, part: Tensor, kind: int, periodic: bool = False) -> None:
         self.parts.append((part.flatten(1), kind, periodic))
@@ -93,8 +113,9 @@ class Watch(TorchFunctionMode):
     def crossings(self, like: Tensor) -> tuple[Mask, Ints]:
         """Whether each column crosses a zero from one time to the next; and the columns' kinds."""
         parts, kinds, periodic = self.columns(like)
-        numbers = np.nan_to_num(parts.numpy(force=True))
-        labels = np.where(periodic, np.floor(numbers), np.sign(numbers))
+        numbers = parts.detach().nan_to_num().numpy(force=True)
+        labels = np.sign(numbers)
+        labels[:, periodic] = np.floor(numbers[:, periodic])
         return labels[1:] != labels[:-1], kinds
 
 
@@ -140,13 +161,15 @@ def scan(
         for (a, b), own in zip(spans, kinks, strict=True)
     ]
     around = np.concatenate([-near, near]) * np.ptp(spans, axis=1)[:, None]
+    idle = None
     while True:
         grids = [np.unique(grid) for grid in grids]
         if max(map(len, grids)) > _MOST_POINTS:
             raise LimitError(_RESTLESS)
         sizes, times = [len(grid) for grid in grids], np.concatenate(grids)
-        owner, watch = np.arange(len(grids)).repeat(sizes), Watch(sum(sizes))
+        owner, watch = np.arange(len(grids)).repeat(sizes), Watch(sum(sizes), idle)
         values = rates(owner, times, watch)
+        idle = watch.idle
         if watch.opaque and not all(map(len, kinks)):
             raise InputError(
                 f"a function uses `{watch.opaque}`, which could hide a short pulse. Use ft.Ramp or "
@@ -156,7 +179,9 @@ def scan(
         gaps = np.flatnonzero(crossed.any(1) & (np.diff(owner) == 0))
         gaps = gaps[np.diff(times)[gaps] > nudge / 4]
         if len(gaps):
-            owner, ends = _narrowed(rates, owner[gaps], times[gaps[:, None] + [0, 1]], nudge / 4)
+            owner, ends = _narrowed(
+                rates, owner[gaps], times[gaps[:, None] + [0, 1]], nudge / 4, idle
+            )
             # Look closely on both sides of each zero.
             points = np.concatenate([ends, ends[:, :1] + around[owner]], 1)
         elif len(close := _grazing(watch, values, times, owner, nudge)):
@@ -168,9 +193,8 @@ def scan(
         own[: size - 1]
         for own, size in zip(np.split(crossed, np.cumsum(sizes)[:-1]), sizes, strict=True)
     ]
-    features = np.split(
-        torch.cat([values, *watch.terms], 1).numpy(force=True), np.cumsum(sizes)[:-1]
-    )
+    numbers = torch.cat([values, *watch.terms], 1).nan_to_num(0, 1e300, -1e300).numpy(force=True)
+    features = np.split(numbers, np.cumsum(sizes)[:-1])
     return [
         _landmarks(grid, change * (1 + kinds), feature, values.shape[1], own, nudge)
         for grid, change, feature, own in zip(grids, changes, features, kinks, strict=True)
@@ -195,7 +219,11 @@ def _grazing(watch: Watch, like: Tensor, times: Floats, owner: Ints, nudge: floa
 
 
 def _narrowed(
-    rates: Callable[[Ints, Floats, Watch], Tensor], owner: Ints, ends: Floats, width: float
+    rates: Callable[[Ints, Floats, Watch], Tensor],
+    owner: Ints,
+    ends: Floats,
+    width: float,
+    idle: set[int],
 ) -> tuple[Ints, Floats]:
     """The gaps, (gap, 2), cut down to that width around each zero in them; and their members."""
     while len(ends) and np.ptp(ends, axis=1).max() > width:
@@ -204,7 +232,7 @@ def _narrowed(
         # A call costs as much as some thousand points.
         count = int(np.clip(2 * _SCAN // len(ends), 9, 257)) | 1
         points = np.linspace(ends[:, 0], ends[:, 1], count, axis=1)
-        watch = Watch(points.size)
+        watch = Watch(points.size, idle)
         crossed, _ = watch.crossings(rates(owner.repeat(points.shape[1]), points.ravel(), watch))
         gap, at = np.append(crossed.any(1), False).reshape(points.shape)[:, :-1].nonzero()
         owner, ends = owner[gap], np.stack([points[gap, at], points[gap, at + 1]], 1)
@@ -219,7 +247,6 @@ def _landmarks(
     gaps = np.flatnonzero(worst >= SMOOTH)
     # An exact zero makes two changes, which are one landmark.
     gaps = gaps[np.diff(middle[gaps], prepend=-np.inf) > nudge]
-    features = np.nan_to_num(features, nan=0, posinf=1e300, neginf=-1e300)
     sharp = gaps[worst[gaps] >= KINK]
     columns = changes[sharp].argmax(1) if len(sharp) else sharp
     fences = np.unique(np.concatenate([middle[gaps], kinks, _quick(grid, features, nudge)]))
@@ -229,19 +256,30 @@ def _landmarks(
     return Landmarks(fences, middle[sharp], columns, worst[sharp] == JUMP, pole)
 
 
+@compiled
 def _quick(grid: Floats, features: Floats, nudge: float) -> Floats:
     """Fences on each quick change, with more around them at distances that grow fourfold."""
-    scale = np.maximum(np.ptp(features, axis=0), 1e-9 * np.abs(features).max(0) + 1e-300)
-    change = (np.abs(np.diff(features, axis=0)) / scale).max(1) * (np.diff(grid) > nudge)
-    marks = np.diff(np.floor(change.cumsum() / 0.4), prepend=0).nonzero()[0]
-    points = np.unique(
-        np.concatenate([grid[[0, -1]], grid[marks], grid[marks[change[marks] > 0.4] + 1]])
-    )
-    widths, extra = np.diff(points), [points[1:-1]]
-    for point, before, after in zip(points[1:-1], widths[:-1], widths[1:], strict=True):
-        steps = 4.0 ** np.arange(1, np.log(max(before, after) / min(before, after) / 2) / np.log(4))
-        extra.append(point + steps * (before if before < after else -after))
-    return np.concatenate(extra)
+    change = np.zeros(len(grid) - 1)
+    for values in features.T:
+        low, high = values.min(), values.max()
+        scale = max(high - low, 1e-9 * max(high, -low) + 1e-300)
+        for i in range(len(change)):
+            change[i] = max(change[i], abs(values[i + 1] - values[i]) / scale)
+    marked, total = np.zeros(len(grid), np.bool_), 0.0
+    marked[0] = marked[-1] = True
+    for i in range(len(change)):
+        own = change[i] * (grid[i + 1] - grid[i] > nudge)
+        marked[i] |= (total + own) // _CHANGE > total // _CHANGE
+        marked[i + 1], total = marked[i + 1] or own > _CHANGE, total + own
+    points = grid[marked]
+    fences = list(points[1:-1])
+    for i in range(1, len(points) - 1):
+        before, after = points[i] - points[i - 1], points[i + 1] - points[i]
+        step = 4 * (before if before < after else -after)
+        while abs(step) < max(before, after) / 2:
+            fences.append(points[i] + step)
+            step *= 4
+    return np.array(fences)
 
 
 def _pole(grid: Floats, size: Floats, suspects: Floats, nudge: float) -> float:

@@ -12,7 +12,8 @@ from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.jumps import Jumps
 from fsptorch.dynamics.system import Collector, Leg, System
-from fsptorch.dynamics.upstream import Field, RungeKutta, Stalled, has_kinks
+from fsptorch.dynamics.upstream import has_kinks
+from fsptorch.engine.dormand_prince import DormandPrince, Field, Stalled
 from fsptorch.engine.duals import as_rows, from_rows
 from fsptorch.engine.march import filled
 from fsptorch.engine.operator import Floats
@@ -152,7 +153,7 @@ class NonlinearLeg(Leg):
         def scale(rows: Tensor) -> Tensor:
             return system.scale(from_rows(rows, z.shape[2])).T
 
-        solver = RungeKutta(
+        solver = DormandPrince(
             fields, z.new_tensor(span), scale, tolerance, system.kinked, guarded=z.requires_grad
         )
         first = pace / longest if pace < np.inf else 0.01

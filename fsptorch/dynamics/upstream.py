@@ -1,22 +1,22 @@
-"""A model's ODEs under one experiment, with their sensitivities; and the steps that solve them."""
+"""A model's ODEs under one experiment, with their sensitivities."""
 
 import cmath
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fsptorch.dynamics.jets import Conditions, _without_nan_gradient
+from fsptorch.dynamics.jets import Conditions, without_nan_gradient
 from fsptorch.dynamics.landmarks import JUMP, PRECISION, Watch, scan
 from fsptorch.dynamics.setup import Setup
+from fsptorch.engine.dormand_prince import DormandPrince, Field, Stalled
 from fsptorch.engine.duals import apply, as_rows, chain_rule, from_rows, magnitude
 from fsptorch.engine.operator import Floats, Ints
-from fsptorch.engine.threads import checkpoint
 from fsptorch.errors import InputError, LimitError
 from fsptorch.model.expression import Apply, Expression
 from fsptorch.model.functions import Function
@@ -24,135 +24,8 @@ from fsptorch.model.network import Model
 from fsptorch.protocol.experiment import Experiment
 from fsptorch.protocol.signals import Curve
 
-Field = Callable[[Tensor], Tensor]  # dy/dt from y, both as (row, direction, member).
-_MOST_STEPS = 3000  # Between two stops.
-_STAGES = 12  # Of a step. Its polynomial takes four more.
-_NEAR = 1e-2  # How far off the neighbouring solution is.
-
-
-class Step(NamedTuple):
-    """One that was accepted.
-
-    Attributes:
-        begin: In the unit interval.
-        end: Likewise.
-        y: At its end.
-        pace: The length to try next.
-        curve: If asked for, (8, ...): at a share x of it, y = c0 + x (c1 + (1 − x) (c2 + x (…))).
-    """
-
-    begin: float
-    end: float
-    y: Tensor
-    pace: float
-    curve: Tensor | None
-
-
-class Stalled(Exception):  # noqa: N818
-    """That member's steps are too short to go on."""
-
-    def __init__(self, member: int, reached: float) -> None:
-        self.member, self.reached = member, reached
-
-
-@cache
-def _tableau() -> tuple[Floats, list[Floats]]:
-    """The nodes; and the slopes' weights in each of 16 stages, in two errors, and in c1 to c7."""
-    from scipy.integrate import DOP853  # Slow to import, and seldom needed.
-
-    stages = [row[:i] for i, row in enumerate([*DOP853.A, DOP853.B, *DOP853.A_EXTRA])]
-    errors = np.array([DOP853.E5, DOP853.E3 / 10])[:, :_STAGES]
-    rise, unit = np.pad(DOP853.B, (0, 4)), np.eye(16)
-    curve = np.vstack([rise, unit[0] - rise, 2 * rise - unit[0] - unit[_STAGES], DOP853.D])
-    return np.concatenate([DOP853.C, [1], DOP853.C_EXTRA]), [*stages, errors, curve]
-
-
-@dataclass(frozen=True)
-class RungeKutta:
-    """Dormand and Prince's steps of order 8 for dy/du = length × f, from u = 0 to 1.
-
-    They are differentiable, and the worst row of the worst member sets their length.
-
-    Attributes:
-        fields: f at each of some u, so that what does not depend on y is found once for a step.
-        length: A scalar, or (member,).
-        scale: The size by which errors near some y are judged, (row, member).
-        tolerance: The share of that which one step may be off.
-        kinked: Whether f may have kinks. Steps are then held to their error of order 5, since
-            longer ones could pass over a threshold that is crossed only briefly.
-        curves: Whether to give each step's polynomial.
-        guarded: Whether the steps must suit a neighbouring solution too. A gradient needs that,
-            since steps of any length would do for a y at rest.
-    """
-
-    fields: Callable[[Floats], Sequence[Field]]
-    length: Tensor
-    scale: Callable[[Tensor], Tensor]
-    tolerance: float
-    kinked: bool
-    curves: bool = False
-    guarded: bool = False
-
-    def steps(self, y: Tensor, pace: float) -> Iterator[Step]:
-        """From y, trying that length first."""
-        u, growth, size = 0.0, 10.0, self.scale(y.detach())
-        weights = [y.real.new_tensor(each) for each in _tableau()[1]]
-        shares = y.new_tensor(np.linspace(0.5, 1, len(y)))[:, None, None]  # Unlike any symmetry.
-        offset = _NEAR * shares * size[:, None]
-        for _ in range(_MOST_STEPS):
-            checkpoint()
-            h = 1 - u if u + 1.05 * pace > 1 else pace
-            f = self.fields(u + h * _tableau()[0][: None if self.curves else _STAGES])
-            after, curve, errors = self._attempt(weights, f, y, h)
-            ahead = self.scale(after.detach())
-            errors = errors.nan_to_num(1e100, 1e100)  # A step that overflows is only too long.
-            if self.guarded:
-                with torch.no_grad():
-                    other, _, more = self._attempt(weights, f[:_STAGES], y + offset, h)
-                errors = errors.maximum(more.nan_to_num(0))
-            errors = (errors / size.maximum(ahead).nan_to_num(1, 1)).amax(0)
-            error = float(errors.max()) / self.tolerance
-            best = h * min(max(0.9 * (error + 1e-30) ** -0.125, 0.2), growth)
-            if error > 1:
-                pace, growth = best, 1.0
-            else:  # A step that was cut to meet the end says little about the next.
-                pace, growth = max(best, pace) if h < pace else best, 10.0
-                end = 1.0 if h == 1 - u else u + h
-                yield Step(u, end, after, pace, curve)
-                if end == 1:
-                    return
-                u, y, size = end, after, ahead
-                if self.guarded:
-                    offset = other - after.detach()
-                    offset = offset / (magnitude(offset) / (_NEAR * size)).amax(0).clamp_min(1)
-            if u + pace == u or pace < 1e-100:
-                break
-        raise Stalled(int(errors.argmax()), u)
-
-    def _attempt(
-        self, weights: list[Tensor], f: Sequence[Field], y: Tensor, h: float
-    ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Where a step ends; its polynomial, given the stages for that; and its errors."""
-        (*stages, estimates, polynomial), step = weights, (h * self.length).to(y.dtype)
-        k = y.new_empty(len(f), *y.shape)
-        # On many members, a real product is over twice as fast.
-        flat = (torch.view_as_real(k) if k.is_complex() else k).flatten(1)
-
-        def combined(shares: Tensor) -> Tensor:
-            found = (shares @ flat[: shares.shape[-1]]).view(*shares.shape[:-1], *y.shape, -1)
-            return torch.view_as_complex(found) if k.is_complex() else found[..., 0]
-
-        for i, field in enumerate(f):
-            k[i] = field(y.addcmul(step, combined(stages[i])) if i else y)
-        with torch.no_grad():
-            fifth, third = magnitude(step * combined(estimates))
-            share = 1.0 if self.kinked else fifth / fifth.hypot(third).clamp_min(1e-300)
-            errors = fifth * share
-        curve = None
-        if len(f) > _STAGES:
-            curve = torch.cat([y[None], step * combined(polynomial)])
-            errors = errors + 0 * magnitude(curve[-1].detach())  # The last stages may fail too.
-        return y.addcmul(step, combined(stages[_STAGES])), curve, errors
+_MOST_CUTS = 200  # More kinks than this keep the steps short by themselves.
+_KINKED = torch.minimum, torch.maximum, torch.abs
 
 
 def has_kinks(model: Model, expressions: Sequence[Expression]) -> bool:
@@ -160,9 +33,11 @@ def has_kinks(model: Model, expressions: Sequence[Expression]) -> bool:
     used: list[Any] = []
     values: Any = dict.fromkeys(model.closure(n for e in expressions for n in e.names))
     model.evaluate(expressions, values, apply=lambda function, *_: used.append(function))
-    return any(
-        f in (torch.minimum, torch.maximum, torch.abs) or isinstance(f, Function) for f in used
-    )
+    return any(map(_may_kink, used))
+
+
+def _may_kink(function: Any) -> bool:
+    return function in _KINKED or isinstance(function, Function)
 
 
 class Upstream:
@@ -176,6 +51,7 @@ class Upstream:
     Attributes:
         knots: When each step begins and ends, (step,); and its polynomial,
             (step, 8, sample, ode, 1 + free).
+        kinks: For each sample, the times at which the ODEs' own rates bend.
     """
 
     @torch.no_grad()
@@ -189,6 +65,17 @@ class Upstream:
             isinstance(s, Curve) for s in experiment.inputs.values()
         )
         self._guarded = bool(problem.batch.values.requires_grad or experiment.tracked or functions)
+        self._kinked, self._cuts = has_kinks(self.model, [*self.model.odes.values()]), np.zeros(0)
+        self.kinks = [np.zeros(0)] * len(samples)
+        self._integrate()
+        # Twice is enough. Where a quantity rests on a kink, new crossings would never cease.
+        for _ in range(2 * self._kinked):
+            if not len(missed := self._find_kinks()):
+                break
+            self._cuts = np.union1d(self._cuts, missed)
+            self._integrate()
+
+    def _integrate(self) -> None:
         while True:  # Until the tolerance suits each quantity's own units.
             y, self._parts = self._start(), []
             for span in self._spans():
@@ -203,6 +90,48 @@ class Upstream:
         noise = self._tolerance * peak.maximum(self._size).T
         lowest = self.knots[2][:, 0, ..., 0].amin(0).minimum(y[..., 0])
         self._noise = noise.where(lowest > -noise, 0)
+
+    def _find_kinks(self) -> Floats:
+        """Note them, and give times to cut at: one in each excursion that a step passed over."""
+        begins, members = self.knots[0].numpy(force=True), np.arange(len(self.samples))
+        self.kinks, missed = [np.zeros(0)] * len(members), [np.zeros(0)]
+        for pieces, begin, end in self._spans(cut=False):
+            spans, rates = (
+                np.tile([float(begin), float(end)], (len(members), 1)),
+                partial(self._watched, pieces),
+            )
+            for m, found in enumerate(
+                scan(rates, spans, [begins] * len(members)) if end > begin else ()
+            ):
+                self.kinks[m] = np.append(self.kinks[m], found.times)
+                for column in np.unique(found.columns):
+                    times = found.times[found.columns == column]
+                    passed = np.diff(np.searchsorted(begins, times)) == 0
+                    missed.append((times[1:] + times[:-1])[passed] / 2)
+        every = np.concatenate(self.kinks)
+        if self._guarded and len(every) <= _MOST_CUTS and not len(self._cuts):
+            # A gradient's slope jumps at a kink, unseen by the steps' control, so it gets its own.
+            missed += [every + side * 1e-7 * np.ptp(begins) for side in (-1, 1)]
+        return np.concatenate(missed)
+
+    def _watched(
+        self, pieces: Mapping[str, int], members: Ints, times: Floats, watch: Watch
+    ) -> Tensor:
+        """Show the watch each kink of the rates, along the solution."""
+
+        def shown(function: Callable[..., Tensor], *values: Tensor) -> Tensor:
+            with watch if _may_kink(function) else nullcontext():
+                return function(*values)
+
+        model, t, sample = self.model, self.like.new_tensor(times)[:, None], self.samples[members]
+        given = [
+            self.experiment.input_values(model, pieces, t),
+            self.at(sample, t[:, 0])[..., 0],
+            t,
+        ]
+        scope = Conditions(model, self.problem.batch, (), sample, torch.cat(given, 1)).scope
+        model.evaluate([*model.odes.values()], scope, apply=shown)
+        return 0 * t
 
     def _start(self) -> Tensor:
         y = self.like.new_zeros(len(self.samples), len(self.model.odes), 1 + len(self.problem.free))
@@ -238,7 +167,7 @@ class Upstream:
         value[..., 0] -= (2 * level).where((level < 0) & (level > -self._noise[own]), 0)
         return value
 
-    def _spans(self) -> list[tuple[dict[str, int], Tensor, Tensor]]:
+    def _spans(self, cut: bool = True) -> list[tuple[dict[str, int], Tensor, Tensor]]:
         """The times over which the inputs are smooth, with the pieces that hold in each."""
         experiment, end = self.experiment, max(self.experiment.times)
         breaks = [
@@ -259,20 +188,24 @@ class Upstream:
             pairwise(edges), [None, *(b[1] for b in breaks)], strict=True
         ):
             pieces = pieces | {name: pieces[name] + 1} if name else pieces
-            cuts = [begin, *self._fences(pieces, begin.item(), finish.item()), finish]
+            inside = np.union1d(
+                self._fences(pieces, begin.item(), finish.item()), self._cuts if cut else []
+            )
+            inside = inside[(inside > begin.item()) & (inside < finish.item())]
+            cuts = [begin, *self.like.new_tensor(inside), finish]
             spans += [(pieces, a, b) for a, b in pairwise(cuts)]
         return spans
 
-    def _fences(self, pieces: Mapping[str, int], begin: float, end: float) -> Tensor:
+    def _fences(self, pieces: Mapping[str, int], begin: float, end: float) -> Floats:
         def levels(_: Ints, times: np.ndarray, watch: Watch) -> Tensor:
             t = self.like.new_tensor(times)[:, None]
             return self.experiment.input_values(self.model, pieces, t, watch)
 
         if begin == end or not self.experiment.varies(self.model, pieces):
-            return self.like.new_zeros(0)
+            return np.zeros(0)
         with torch.no_grad():
             found = scan(levels, np.array([[begin, end]]), [self.experiment.kinks])[0]
-        fences, watch = found.fences, Watch(2)
+        watch = Watch(2)
         if found.jumps.any() and torch.is_grad_enabled():
             levels(np.arange(2), np.array([begin, end]), watch)
         if any(kind == JUMP and part.requires_grad for part, kind, _ in watch.parts):
@@ -280,7 +213,7 @@ class Upstream:
                 "with odes, there is no gradient in the time at which a function jumps. "
                 "Make the jump with ft.Steps."
             )
-        return self.like.new_tensor(fences[(fences > begin) & (fences < end)])
+        return found.fences
 
     def _rates(self, scope: Mapping[str, Tensor], y: Tensor) -> Tensor:
         """dy/dt. It is taken again with care after a pole, or a root of what is barely negative."""
@@ -293,7 +226,7 @@ class Upstream:
     def _evaluate(self, scope: Mapping[str, Tensor], y: Tensor, way: Apply) -> Tensor:
         odes = self.model.odes
         scope = {**scope, **dict(zip(odes, y.unbind(), strict=True))}
-        on_read = _without_nan_gradient if torch.is_grad_enabled() else lambda value: value
+        on_read = without_nan_gradient if torch.is_grad_enabled() else lambda value: value
         rates = self.model.evaluate(list(odes.values()), scope, on_read, way)
         return torch.stack(
             [r if r.shape == y.shape[1:] else r + torch.zeros_like(y[0]) for r in rates]
@@ -320,12 +253,12 @@ class Upstream:
             ]
 
         steady = [] if self.experiment.varies(model, pieces) else fields(np.zeros(1))
-        solver = RungeKutta(
+        solver = DormandPrince(
             (lambda u: steady * len(u)) if steady else fields,
             length,
             lambda rows: magnitude(rows) + 1e-4 * self._size,
             self._tolerance,
-            has_kinks(model, list(model.odes.values())),
+            self._kinked,
             curves=True,
             guarded=self._guarded,
         )

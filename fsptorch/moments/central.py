@@ -17,7 +17,7 @@ from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.nonlinear import NonlinearSystem
 from fsptorch.dynamics.setup import Setup
-from fsptorch.dynamics.upstream import Field
+from fsptorch.engine.dormand_prince import Field
 from fsptorch.engine.duals import as_columns, as_duals, as_rows
 from fsptorch.engine.operator import Ints
 from fsptorch.moments.channels import Channels, check_size

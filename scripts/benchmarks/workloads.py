@@ -17,7 +17,7 @@ import torch
 import fsptorch as ft
 from fsptorch.planning.designs import Bench
 from fsptorch.planning.strategies import scattered
-from scripts.benchmarks import baselines, fits, large, machine, peers, systems
+from scripts.benchmarks import baselines, fits, large, machine, odes, peers, systems
 from scripts.benchmarks.reporters import Reporters
 from scripts.benchmarks.rows import Row, timed
 from tests import ruess
@@ -308,6 +308,7 @@ WORKLOADS = {
     "stl1-likelihood": fits.stl1_likelihood,
     "stl1-gradient": fits.stl1_gradient,
     "fits": fits.fits,
+    "odes": odes.odes,
     "table": fits.table,
     "simulation": peers.simulation,
     "large": large.large,

@@ -32,6 +32,10 @@ CASES = {
         RISING | {"Y": "log10(1 + A) - n * Y"},
         lambda y, a, n: [a - y[0], np.log10(1 + y[0]) - n * y[1]],
     ),
+    "kink": (
+        RISING | {"Y": "min(A, 1) - n * Y"},
+        lambda y, a, n: [a - y[0], min(y[0], 1) - n * y[1]],
+    ),
     "root of a decay": (
         {"B": "-a * B", "A": "B - 3 * A", "Y": "A^n - Y"},
         lambda y, a, n: [-a * y[0], y[0] - 3 * y[1], abs(y[1]) ** n - y[2]],
@@ -64,12 +68,22 @@ def test_against_scipy(name):
     assert fim_error(found, slopes / exact @ slopes.T) < 1e-5
 
 
-@pytest.mark.parametrize("end", np.linspace(3, 9, 8))
-def test_a_kink_that_is_reached_only_briefly(end):
-    level = np.exp(-1) * (1 - 2e-4)  # Just below the peak of K = t exp(−t).
+@pytest.mark.parametrize(
+    ("end", "gap"), list(zip(np.linspace(3, 9, 8), [2e-4, 5e-5] * 4, strict=True))
+)
+def test_a_kink_that_is_reached_only_briefly(end, gap):
+    level = np.exp(-1) * (1 - gap)  # Just below the peak of K = t exp(−t).
     odes = {"S": "-S", "K": "S - K", "Y": "max(0, K - c)"}
     model = ft.Model([" -> X; 1e4 * Y"], {"c": level}, odes=odes, initial={"S": 1})
     first, last = (-lambertw(-level, branch).real for branch in (0, -1))
     exact = 1e4 * quad(lambda t: (t * np.exp(-t) - level) * (end - t), first, last)[0]
     found = ft.solve(model, ft.Experiment([end])).mean("X")
     assert float(found) == pytest.approx(exact, rel=1e-5)
+
+
+@pytest.mark.parametrize("rate", ["max(0, 1 - A - B)", "min(1, A + B) - 1"])
+def test_rounding_in_a_conserved_total_is_no_kink(rate):
+    odes = {"A": "B - 3 * A", "B": "3 * A - B"}
+    model = ft.Model([f" -> X; 1 + A + {rate}"], odes=odes, initial={"A": 1})
+    exact = 5 * 1.25 - 0.75 * np.expm1(-20) / 4
+    assert float(ft.solve(model, ft.Experiment([5])).mean("X")) == pytest.approx(exact, rel=1e-6)
