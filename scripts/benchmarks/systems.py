@@ -189,8 +189,55 @@ def _titration_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
     return [k, q, a * m * s, c * bound, g * m, d * s]
 
 
+def _antitoxin() -> ft.Model:
+    reactions = [" -> T; k", " -> A; q", "T + A -> ; a * T * A", "T -> ; g * T", "A -> ; d * A"]
+    return ft.Model(reactions, {"k": 48.0, "q": 55.0, "a": 0.008, "g": 0.35, "d": 0.6})
+
+
+def _antitoxin_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
+    (toxin, anti), (k, q, a, g, d) = counts, theta
+    return [k, q, a * toxin * anti, g * toxin, d * anti]
+
+
+def _export() -> ft.Model:
+    reactions = [" -> N; k / (1 + (P / K)^2)", "N -> C; e * N", "C -> ; g * C"]
+    reactions += [" -> P; c * C", "P -> ; d * P"]
+    return ft.Model(reactions, {"k": 7.0, "K": 9.0, "e": 1.4, "g": 0.8, "c": 0.9, "d": 0.5})
+
+
+def _export_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
+    (n, cyto, p), (k, half, e, g, c, d) = counts, theta
+    return [k / (1 + (p / half) ** 2), e * n, g * cyto, c * cyto, d * p]
+
+
+def _enzyme() -> ft.Model:
+    reactions = [" -> E; q", "E -> ; g * E", " -> S; k", "S -> P; v * E * S / (K + S)"]
+    reactions += ["S -> ; d * S", "P -> ; g * P"]
+    return ft.Model(reactions, {"q": 2.0, "g": 0.6, "k": 7.0, "v": 2.2, "K": 6.0, "d": 0.45})
+
+
+def _enzyme_rates(counts: np.ndarray, theta: np.ndarray, _: float) -> list:
+    (e, s, p), (q, g, k, v, half, d) = counts, theta
+    return [q, g * e, k, v * e * s / (half + s), d * s, g * p]
+
+
 # The solver's settings were chosen without these.
 UNTUNED = {
+    "antitoxin": (
+        System(_antitoxin, _antitoxin_rates, (175, 135)),
+        ft.Experiment([1, 4, 14], 1, ["T", "A"]),
+    ),
+    "export": (
+        System(_export, _export_rates, (30, 38, 52)),
+        ft.Experiment([1.5, 5, 16], 1, ["N", "C", "P"]),
+    ),
+    "enzyme": (
+        System(_enzyme, _enzyme_rates, (29, 52, 43)),
+        ft.Experiment([1, 4, 14], 1, ["E", "S", "P"]),
+    ),
+}
+# These helped to choose them.
+TUNED = {
     "titration": (
         System(_titration, _titration_rates, (34, 30, 26)),
         ft.Experiment([2, 6, 18], 1, ["M", "S", "C"]),
@@ -203,9 +250,6 @@ UNTUNED = {
         System(_feedforward, _feedforward_rates, (28, 36, 48)),
         ft.Experiment([1, 4, 12], 1, ["A", "B", "Z"]),
     ),
-}
-# These helped to choose them.
-TUNED = {
     "three-stage": (
         System(_three_stage, _three_stage_rates, (2, 42, 330)),
         ft.Experiment([3, 12, 36], 1, ["M", "P"]),

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,9 +10,10 @@ from scipy.stats import poisson
 
 import fsptorch as ft
 from fsptorch.engine import kernels
-from fsptorch.engine.kernels import numba_recurrence
+from fsptorch.engine.kernels import band, numba_recurrence
 from fsptorch.engine.kernels.gram import by_definition, gram
 from fsptorch.engine.kernels.recurrence import Recurrence
+from fsptorch.engine.kernels.runs import Runs
 from fsptorch.engine.march import March
 from fsptorch.engine.operator import Operator, padded
 from fsptorch.engine.threads import parallel_map
@@ -63,9 +65,13 @@ def test_a_matrix_that_is_no_generator(integrator, transposed):
         np.testing.assert_allclose(found[b, j].T.ravel(), exact, atol=1e-8 * np.abs(exact).max())
 
 
-@pytest.mark.parametrize("columns", [1, 2, 3, 8, 11])
-@pytest.mark.parametrize("name", ["torch", "numba", "triton"])
-def test_kernel_follows_the_recurrence(name, columns):
+@pytest.mark.parametrize(
+    ("name", "columns"), [*product(["torch", "numba", "triton"], [1, 2, 3, 8, 11]), ("runs", 1)]
+)
+def test_kernel_follows_the_recurrence(name, columns, monkeypatch):
+    if name == "runs":
+        name = "numba"
+        monkeypatch.setattr(numba_recurrence, "_WORTH_RUNS", 0)
     device = torch.device(CARD if name == "triton" and pytest.importorskip("triton") else "cpu")
     operator, dense = signed(37, columns, device=device)
     random, width = np.random.default_rng(2), padded(columns)
@@ -91,6 +97,47 @@ def test_kernel_follows_the_recurrence(name, columns):
             assert float(job.sizes[m, k]) == pytest.approx(np.abs(current).sum(), rel=1e-11)
         np.testing.assert_allclose(job.sums[owned].mT.flatten(1).cpu(), sums, rtol=1e-9, atol=1e-12)
         np.testing.assert_allclose(job.terms[m, 0].T.ravel().cpu(), current, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("size", [1, 7, 8, 9, 400])
+def test_runs_make_the_same_product_and_stay_within_their_blocks(size):
+    row = np.arange(size).repeat(3)
+    column = (row + np.tile([0, -1, 19], size) + row // 50) % size
+    table = torch.from_numpy(np.random.default_rng(0).normal(size=(1, 6, 1)))
+    table[:, 0] = 0
+    operator = Operator.from_entries(size, *map(torch.tensor, (row, column, 1 + row % 5)), table)
+    runs, z = Runs.of(operator), torch.arange(1.0, size + 1, dtype=torch.float64).view(1, -1, 1)
+    blocks, values = runs.blocks(z), runs.values(table).ravel()
+    starts, places = (
+        each.astype(int)[:, None] + np.arange(8) for each in np.divmod(runs.packed, 2**32)
+    )
+    assert starts.min() >= 0
+    found, owner = 0 * blocks, np.arange(blocks.shape[1]).repeat(np.diff(runs.begin))
+    np.add.at(found[0], owner, values[places] * blocks.ravel()[starts])
+    np.testing.assert_allclose(runs.rows(found, z), operator @ z, atol=1e-12)
+    assert size < 400 or len(runs.slots) < len(runs.packed) / 2 < size / 3
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 7, 9, 20])
+def test_a_band_is_solved_in_relative_terms(width):
+    size, random = 45, np.random.default_rng(width)
+    row, column = np.nonzero(np.abs(np.subtract(*np.indices((size, size)))) <= width)
+    row, column = (each[row != column] for each in (row, column))
+    rates = np.vstack([np.zeros(8), 10 ** random.uniform(-3, 2, (len(row), 8))])
+    entries = map(torch.tensor, (row, column, 1 + np.arange(len(row))))
+    pattern, wide = Operator.from_entries(size, *entries, torch.empty(0)), band.rounded(width)
+    slots = band.slots_of(pattern.source.numpy(), pattern.slot.numpy(), wide)
+    lower, upper = (np.empty((len(slots) * n, 8)) for n in (wide + 1, wide))
+    x = np.zeros((size + 2 * wide, 8))
+    x[wide] = 1
+    band.factorise(slots, rates, lower, upper)
+    band.solve(slots, lower, upper, x, band.ONE)
+    for lane, found in zip(rates[1:].T, x[wide:-wide].T, strict=True):
+        gains = np.zeros((size, size))
+        gains[row, column] = lane
+        np.testing.assert_allclose(
+            found * (1 + gains.sum(0)), gains @ found + np.eye(size)[0], 1e-12
+        )
 
 
 @pytest.mark.parametrize("columns", [1, 4, 16])

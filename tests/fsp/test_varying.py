@@ -5,7 +5,9 @@ from scipy.integrate import quad
 from scipy.special import lambertw
 
 import fsptorch as ft
-from tests.catalogue import fim_error
+from fsptorch.fsp import block
+from fsptorch.fsp.states import StateSet
+from tests.catalogue import fim_error, poisson, total_error
 
 DRIVEN = ft.Model([" -> X; k * u", "X -> ; g * X"], {"k": 100, "g": 0.1}, inputs={"u": 0})
 PULSE_MEAN = 1000 * (np.exp(-2.85) - np.exp(-2.9))
@@ -199,3 +201,27 @@ def test_a_threshold_that_is_crossed_only_briefly(end):
 def test_a_varying_rate_that_changes_nothing_observed():
     model = ft.Model(["G -> G + RNA; k * G * (1 + sin(t))"], {"k": 1}, initial={"G": 2})
     assert ft.fisher(model, ft.Experiment([1], 1, ["G"])) == 0
+
+
+@pytest.mark.parametrize("levels", [[1, 0], [0.02, 0, 0.5, 0.1], np.linspace(0, 2, 40)], ids=len)
+def test_a_train_of_pulses_keeps_its_set_while_that_suffices(levels, monkeypatch):
+    levels, built = np.resize(levels, 40), []
+    monkeypatch.setattr(block, "StateSet", lambda *a: built.append(a) or StateSet(*a))
+    experiment = ft.Experiment([20, 40], 1, ["X"], {"u": ft.Steps(dict(enumerate(levels)))})
+
+    def means(k, g):
+        ends = np.array([[20], [40]]) - np.arange(1, 41)
+        return (k * levels * -np.expm1(-g) / g * np.exp(-g * ends) * (ends >= 0)).sum(1)
+
+    found = ft.solve(DRIVEN, experiment, {"k": 10}).marginal("X").numpy()
+    assert total_error(found, np.array([poisson(m, 400) for m in means(10, 0.1)])) < 1e-6
+    assert len(built) < 30
+    slopes = np.array([means(10, 0.1), means(10, 0.1 + 1e-21j).imag * 1e20])
+    fim = ft.fisher(DRIVEN, experiment, {"k": 10})
+    assert fim_error(fim, slopes / slopes[0] @ slopes.T) < 1e-4
+
+
+def test_bursts_that_share_a_jump_in_a_narrow_band():
+    reactions = [" -> geometric(0.05) X; t", " -> X; 2", "X -> ; X"]
+    found = ft.solve(ft.Model(reactions), ft.Experiment([3])).mean("X")
+    assert float(found) == pytest.approx(0.05 * (2 + np.exp(-3)) - 2 * np.expm1(-3), rel=1e-5)
