@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.kernels.lanes import (
     add,
     add_abs,
@@ -101,7 +102,7 @@ def _one_limit(source: np.ndarray, open_: Mask, exits: Mask) -> bool:
     return bool(np.isin(kind, left).all() and (kind == main).sum() > 1)
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@compiled
 def _sweep(source: Any, slot: Any, table: Floats, z: Floats, like: Any) -> None:
     """Give each state what balances its inflow, up the rows and down again.
 
@@ -145,7 +146,7 @@ def _divide(x: Floats, i: int, y: Floats, j: int) -> None:
         x[i, c] = (x[i, c] - x[i, 0] * y[j, c]) / y[j, 0]
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@compiled
 def _eliminate(
     source: Any,
     slot: Any,

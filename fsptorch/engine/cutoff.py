@@ -2,9 +2,9 @@
 
 import math
 
-import numba
 import numpy as np
 
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.kernels.recurrence import ROUND
 from fsptorch.engine.operator import Floats, Ints
 
@@ -12,7 +12,7 @@ _WINDOW = 18  # Terms over which growth is measured,
 _STEEP = 2.5  # and the factor that no power of k gives.
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def terms_needed(
     weights: Floats, sizes: Floats, done: Ints, beta: Floats, tolerance: float
 ) -> Ints:
@@ -37,7 +37,7 @@ def terms_needed(
     return needed
 
 
-@numba.njit(cache=True)
+@compiled
 def _forecast(sizes: Floats, done: int, beta: float) -> None:
     """Let later terms grow as the last few did. At first expect what a normal matrix gives."""
     now = before = 1e-300
@@ -49,7 +49,7 @@ def _forecast(sizes: Floats, done: int, beta: float) -> None:
         sizes[k] = now if done else 1 + beta * sizes[k - 1]
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def rounding(
     weights: Floats, sizes: Floats, done: Ints, limit: Floats, damping: Floats
 ) -> tuple[Floats, Floats, Floats]:

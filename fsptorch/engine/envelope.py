@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from fsptorch.engine.compiled import compiled
 
 Ints = NDArray[np.int64]
 
@@ -42,7 +43,7 @@ class Envelope:
         return int((np.arange(len(self.first)) - self.first).max())
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _narrower(source: NDArray[np.int32], orders: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     """The envelope of the better order, by its mean width and its greatest."""
     size = len(source)
@@ -65,7 +66,7 @@ def _narrower(source: NDArray[np.int32], orders: Ints) -> tuple[Ints, Ints, Ints
     return orders[best], place[best], first[best], last
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _by_levels(source: NDArray[np.int32]) -> Ints:
     """Cuthill and McKee's order: breadth first, from each part's first row and from its far end.
 

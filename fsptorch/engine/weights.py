@@ -10,13 +10,13 @@ Relative accuracy matters because terms can grow by many orders while the weight
 
 import math
 
-import numba
 import numpy as np
 
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.operator import Floats, Ints
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def series_weights(rho: Floats, beta: Floats, terms: Ints) -> Floats:
     """For each ρ and its β, the weights of terms 0 to its number of terms, as (ρ, term)."""
     weights = np.zeros((len(rho), terms.max() + 1))
@@ -25,7 +25,7 @@ def series_weights(rho: Floats, beta: Floats, terms: Ints) -> Floats:
     return weights
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def trim(weights: Floats, longest: Ints, share: float, factor: Floats) -> None:
     """Zero each weight below that share of the one in a later row, and scale the rest."""
     for q in range(len(weights)):
@@ -34,7 +34,7 @@ def trim(weights: Floats, longest: Ints, share: float, factor: Floats) -> None:
             own[k] = 0 if own[k] < max(share * other[k], 1e-305) else own[k] * factor[q]
 
 
-@numba.njit(cache=True)
+@compiled
 def _weigh(rho: float, beta: float, weights: Floats) -> None:
     # Miller's backward recurrence gives each weight over the one before. SciPy's `ive` costs as
     # much as the solve.

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from fsptorch.dynamics.jets import Conditions, Formula, OnRead, Scope, jets
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.operator import Floats, Ints, Operator, padded
 from fsptorch.errors import ModelError
 from fsptorch.fsp.lattice import Counts
@@ -198,7 +198,7 @@ def move_rates(
     return rates
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _summed(values: Floats, owner: Ints, moves: int) -> Floats:
     rates = np.zeros((values.shape[1], moves))
     for move, row, factor in owner:

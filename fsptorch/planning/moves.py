@@ -1,16 +1,16 @@
 """Random small changes to designs, which keep the lab's limits."""
 
-import numba
 import numpy as np
 from numpy import random
 
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.operator import Floats
 from fsptorch.planning.rules import RUN, SHARE, TIME, VIEW, Rules, allows, tidy
 
 _TRIES = 30
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def propose(
     rules: Rules, events: Floats, samples: Floats, seed: int, patterns: float, linked: bool
 ) -> tuple[Floats, Floats]:
@@ -47,7 +47,7 @@ def propose(
     return new_events, new_samples
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _differ(a: Floats, b: Floats) -> bool:
     for i in range(a.size):  # noqa: SIM110  Numba has no generators.
         if a.flat[i] != b.flat[i]:
@@ -55,18 +55,18 @@ def _differ(a: Floats, b: Floats) -> bool:
     return False
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _length(rules: Rules) -> float:
     """A whole number of steps, most often a small one."""
     return np.floor((2 + rules.horizon / 2) ** (random.random() ** 2))
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _shift(rules: Rules) -> float:
     return _length(rules) * (2 * random.randint(2) - 1)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _somewhere(rules: Rules, events: Floats, samples: Floats) -> float:
     """Any time, or one close to something that happens."""
     kind, time = random.random(), float(random.randint(int(rules.horizon) + 1))
@@ -79,7 +79,7 @@ def _somewhere(rules: Rules, events: Floats, samples: Floats) -> float:
     return min(max(time, 0.0), rules.horizon) if kind < 0.97 else 0.0
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _change_track(rules: Rules, events: Floats, samples: Floats) -> None:
     """The last two places of a track are always free."""
     track = random.randint(len(events))
@@ -109,7 +109,7 @@ def _change_track(rules: Rules, events: Floats, samples: Floats) -> None:
             own[-1, 0], own[-1, 1] = end, after
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _slide(rules: Rules, events: Floats, samples: Floats) -> None:
     """Move all that happens in a window of one experiment."""
     run, shift, inputs = random.randint(rules.runs), _shift(rules), len(rules.resting)
@@ -131,7 +131,7 @@ def _slide(rules: Rules, events: Floats, samples: Floats) -> None:
             samples[s, TIME] = moved(samples[s, TIME])
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _change_sample(rules: Rules, events: Floats, samples: Floats) -> None:
     own, kind = samples[random.randint(len(samples))], random.random()
     if own[SHARE] > 0 and kind < 0.25 and rules.budget < np.inf:

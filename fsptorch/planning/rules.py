@@ -7,9 +7,9 @@ named below; one whose share of the budget is 0 is not taken.
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.operator import Floats, Ints, Mask
 
 TIME, RUN, VIEW, SHARE = range(4)
@@ -38,7 +38,7 @@ class Rules(NamedTuple):
     unattended: Mask
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def last_sample(samples: Floats, run: int) -> float:
     """When that experiment ends; 0 if it has no sample."""
     last = 0.0
@@ -48,7 +48,7 @@ def last_sample(samples: Floats, run: int) -> float:
     return last
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def tidy(rules: Rules, events: Floats, samples: Floats) -> None:
     """Sort each track, and drop the events that change nothing or come too late to be seen."""
     for track in range(len(events)):
@@ -69,7 +69,7 @@ def tidy(rules: Rules, events: Floats, samples: Floats) -> None:
             own[k, 0], own[k, 1] = np.inf, 0
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _attended(rules: Rules, time: float) -> bool:
     found = False
     for w in range(len(rules.hours)):
@@ -77,7 +77,7 @@ def _attended(rules: Rules, time: float) -> bool:
     return found
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def allows(rules: Rules, events: Floats, samples: Floats) -> bool:
     """Whether the design keeps every limit."""
     cost = 0.0
@@ -119,7 +119,7 @@ def allows(rules: Rules, events: Floats, samples: Floats) -> bool:
     return 0 < cost <= rules.budget
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def sift(rules: Rules, events: Floats, samples: Floats) -> Mask:
     """Tidy a batch of designs, and say which are allowed."""
     good = np.empty(len(events), np.bool_)

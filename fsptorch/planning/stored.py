@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fsptorch.dynamics.setup import Setup
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.information import propagated
 from fsptorch.information.propagated import RADIX, Propagated
@@ -98,7 +99,7 @@ def _mixed(key: int, value: float) -> int:
     return key ^ (key >> 29)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _histories(events: Floats, parts: Ints, samples: Floats, inputs: int) -> Ints:
     """(design, sample): a 64-bit hash of its time and view, and of the events before it."""
     keys = np.empty(samples.shape[:2], np.int64)
@@ -115,7 +116,7 @@ def _histories(events: Floats, parts: Ints, samples: Floats, inputs: int) -> Int
     return keys
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _programs(
     events: Floats,
     parts: Ints,

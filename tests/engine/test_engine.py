@@ -171,7 +171,7 @@ def test_threads_that_share_one_members_rows_give_what_one_gives(threads, monkey
         torch.from_numpy(np.random.default_rng(1).normal(size=(1, 60, 4))),
     )
     found, parts, in_step = [], [], numba_recurrence.in_step
-    monkeypatch.setattr(numba_recurrence, "_ROWS_PER_THREAD", 7)
+    monkeypatch.setattr(numba_recurrence, "_TIME_PER_THREAD", 7)
     monkeypatch.setattr(numba_recurrence, "in_step", lambda *a: (parts.append(a[1]), in_step(*a)))
     for count in 1, 3:
         threads(count)

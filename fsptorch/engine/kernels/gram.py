@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.kernels.lanes import fma, load, splat, store
 from fsptorch.engine.operator import Floats, Ints
 
@@ -46,7 +46,7 @@ def by_definition(z: Tensor, group: Ints, floor: float) -> Tensor:
     return result
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@compiled
 def _fused(z: Floats, stride: int, group: Ints, floor: float, result: Floats, like: Any) -> None:
     ends, order = np.zeros(group.max() + 2, np.int64), np.empty_like(group)
     for g in group:

@@ -9,6 +9,7 @@ import numba
 import numpy as np
 import torch
 
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.kernels.lanes import (
     add_abs,
     add_rest,
@@ -22,14 +23,14 @@ from fsptorch.engine.kernels.lanes import (
     store,
     total,
 )
-from fsptorch.engine.kernels.recurrence import ROUND, UNROLLED, Recurrence
+from fsptorch.engine.kernels.recurrence import ROUND, UNROLLED, Recurrence, nanoseconds
 from fsptorch.engine.kernels.runs import LANES, Runs
 from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.engine.threads import checkpoint, in_step, share
 
 _WORK_PER_CALL = 30_000_000  # Compiled code cannot be interrupted, so it returns this often.
 _WORTH_RUNS = 200_000  # Rows × terms.
-_ROWS_PER_THREAD = 80_000  # Enough to repay a wait for the others after every term.
+_TIME_PER_THREAD = 250_000  # Nanoseconds in a term, which repay a wait for the others after it.
 
 
 def run(job: Recurrence, first: Ints, last: Ints) -> None:
@@ -42,11 +43,8 @@ def run(job: Recurrence, first: Ints, last: Ints) -> None:
         arrays = (each.numpy() for each in (operator.table, job.terms, job.sums))
         return _shared(job, first, last, shape, packed, *arrays)
     runs = Runs.of(operator)
-    terms, sums, shape = (
-        runs.blocks(job.terms),
-        runs.blocks(job.sums),
-        ((0,) * LANES, (), runs.begin),
-    )
+    terms, sums = runs.blocks(job.terms), runs.blocks(job.sums)
+    shape = (0,) * LANES, (), runs.begin
     _shared(job, first, last, shape, runs.packed, runs.values(operator.table), terms, sums)
     for own, blocks in (job.terms, terms), (job.sums, sums):
         own.numpy()[:] = runs.rows(blocks, own)
@@ -64,7 +62,8 @@ def _shared(job: Recurrence, first: Ints, last: Ints, shape: Any, *arrays: Any) 
             checkpoint()
             _advance(*fixed, sizes, members, first, last, (done, done + stride, 0, rows), shape)
 
-    parts = min(torch.get_num_threads(), job.operator.size // _ROWS_PER_THREAD)
+    time = job.operator.size * nanoseconds(job.operator)
+    parts = min(torch.get_num_threads(), int(time / _TIME_PER_THREAD))
     if parts <= len(busy):
         return share(advance, (last - first) * float(rows))
     own = np.zeros((parts, *sizes.shape))
@@ -88,7 +87,7 @@ def _packed(operator: Operator, width: int) -> Any:
     return operator.cache[key]
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _pack(source: Any, slot: Any, width: int) -> Any:
     packed, begin, count = np.empty(source.size, np.uint64), np.zeros(len(source) + 1, np.int64), 0
     for i in range(len(source)):
@@ -148,7 +147,7 @@ def _term(
     return new, current, previous
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _advance(
     packed: Any,
     tables: Floats,

@@ -6,6 +6,7 @@ import numba
 import numpy as np
 from torch import Tensor
 
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.kernels.lanes import add_rest, fma, load, load_first, splat, store
 from fsptorch.engine.kernels.recurrence import nanoseconds
 from fsptorch.engine.kernels.resolvent import ROUND, Resolvent, Series
@@ -61,7 +62,7 @@ class Body(Resolvent):
         share(advance, (last - first) * self._costs[1])
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")
+@compiled
 def _factorise(
     source: Any,
     slot: Any,
@@ -124,7 +125,7 @@ def _dot(
     return total
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _apply(arrays: Any, f: int, u: Floats, y: Floats, like: Any) -> None:
     """Each row waits for the one before it, which is therefore kept in a register."""
     source, slot, tables, matrix, gamma, first, last, factors = arrays
@@ -150,13 +151,13 @@ def _apply(arrays: Any, f: int, u: Floats, y: Floats, like: Any) -> None:
         store(y, i, latest)
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _solve(arrays: Any, factor: Ints, z: Floats, out: Floats, like: Any, members: Ints) -> None:
     for m in members:
         _apply(arrays, factor[m], z[m], out[m], like)
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _extend(
     arrays: Any,
     factor: Ints,
