@@ -10,12 +10,15 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
+from scipy.stats import poisson
 
 import fsptorch as ft
 from fsptorch.engine.kernels import numba_recurrence
 from fsptorch.fsp import block
+from fsptorch.fsp.forecast import forecast
 from fsptorch.fsp.states import StateSet
 from tests.catalogue import telegraph
 from tests.conftest import ROOT
@@ -50,6 +53,16 @@ def test_hopeless_models_are_refused_before_the_memory_runs_out():
     assert len(refusals) == sum(map(len, HOPELESS.values()))
     assert all(re.search("the limit|max_events|without bound|is inf", line) for line in refusals)
     assert "memory ran out" not in done.stdout
+
+
+def test_many_scarce_species_are_foreseen_to_pass_the_limit_without_overstating():
+    changes = np.vstack([np.eye(12), -np.eye(12)])
+    path = forecast(np.zeros(12), changes, lambda _, x: np.hstack([2 + 0 * x, x]), 20)
+    assert (
+        ft.FSP().max_states
+        < max(states for _, states, _ in path)
+        < np.exp(12 * poisson(2).entropy())
+    )
 
 
 @pytest.mark.parametrize("axes", [[range(1000)] * 4, [range(10**12), [1], [1], [1]]])

@@ -51,10 +51,14 @@ def forecast(
 
 
 def _states(mean: Floats, covariance: Floats) -> float:
-    """The volume of an ellipsoid, in those directions that are several states wide."""
+    """The volume of an ellipsoid, in those directions that are several states wide.
+
+    A narrower one counts for less than its entropy, as if only its likeliest counts were kept.
+    """
     # Near a saddle or a cycle the approximation overstates the spread, without bound.
     variance = covariance.diagonal().clip(min=1e-12)
     shrink = np.sqrt(np.minimum(1, np.maximum(mean, (mean / 3) ** 2) / variance))
     variances = np.linalg.eigvalsh(covariance * np.outer(shrink, shrink))
     axes = _RADIUS * np.sqrt(variances[variances > 4])
-    return float(math.pi ** (len(axes) / 2) / math.gamma(len(axes) / 2 + 1) * axes.prod())
+    narrow = (3 * np.sqrt(variances[(variances > 0.6) & (variances <= 4)])).prod()
+    return float(math.pi ** (len(axes) / 2) / math.gamma(len(axes) / 2 + 1) * axes.prod() * narrow)
