@@ -45,10 +45,12 @@ class Answer:
     files: Mapping[str, str | bytes] = field(default_factory=dict)
 
 
-def check(folder: Path, command: str, *names: str) -> None:
+def check(folder: Path, command: str, *names: str, design: Path | None = None) -> None:
     """Find out before the work, and without making the folder, whether it can take those files."""
     with _writing(folder):
         TemporaryDirectory(dir=next(p for p in (folder, *folder.parents) if p.exists())).cleanup()
+    if design and design.resolve() in (folder.resolve(), (folder / "result.json").resolve()):
+        raise InputError(f"{folder} holds the design that this reads. Give another --out.")
     earlier, untouched = _earlier(folder)
     if earlier in _INPUTS and earlier != command:
         raise InputError(
@@ -81,9 +83,9 @@ def publish(study: Study, answer: Answer, folder: Path) -> None:
 
 def _earlier(folder: Path) -> tuple[str, dict[str, bool]]:
     """The command whose result is there, and whether each of its files is as it was written."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         result = json.loads((folder / "result.json").read_bytes())
-        own = [path for path in folder.iterdir() if path.name in result["files"]]
+        own = [path for path in folder.iterdir() if path.name in result.get("files", ())]
         same = {path.name: _digest(path.read_bytes()) == result["files"][path.name] for path in own}
         return str(result["command"]), same
     return "", {}

@@ -20,7 +20,7 @@ def run_simulate(
     path: Path, out: Path, design: Path | None, fit: Path | None, seed: int | None, device: str
 ) -> None:
     """Draw one data set at the model's values, or at those of a fit."""
-    output.check(out, "simulate", "cells.csv")
+    output.check(out, "simulate", "cells.csv", design=design)
     place = alone(device)
     with located(str(path)):
         study, experiments = prepared(path, design, fit, seed, place.device)

@@ -16,7 +16,7 @@ def run_validate(
     path: Path, out: Path, design: Path | None, fit: Path | None, seed: int | None, device: str
 ) -> None:
     """Draw many data sets, and fit each."""
-    output.check(out, "validate")
+    output.check(out, "validate", design=design)
     place = alone(device)
     with located(str(path)):
         study, experiments = prepared(path, design, fit, seed, place.device)

@@ -71,7 +71,7 @@ class Watch(TorchFunctionMode):
             return result
         if name in _SUMS:
             result = self._denoised(result, args[0])
-            self._note(result, SMOOTH)
+            self.note(result, SMOOTH)
             self.terms += [
                 a.flatten(1)
                 for a in args
@@ -80,27 +80,28 @@ class Watch(TorchFunctionMode):
         elif name in _COMPARISONS | _EXTREMES:
             for other in others if args[0].is_floating_point() else ():
                 apart = self._denoised(args[0] - other, args[0])
-                self._note(apart, JUMP if name in _COMPARISONS else KINK)
+                self.note(apart, JUMP if name in _COMPARISONS else KINK)
         elif name in _AT_ZERO:
-            self._note(args[0], _AT_ZERO[name])
+            self.note(args[0], _AT_ZERO[name])
         elif name in _WHOLE:
-            self._note(args[0] + _WHOLE[name], JUMP, True)
+            self.note(args[0] + _WHOLE[name], JUMP, True)
         elif name in ("remainder", "mod", "fmod", "floordiv", "floor_divide"):
-            self._note(args[0] / args[1], JUMP, True)
+            self.note(args[0] / args[1], JUMP, True)
+        elif name in ("log", "log2", "log10"):
+            self.note(self._denoised(args[0] - 1, args[0]), SMOOTH)
         elif name in ("sin", "cos"):
-            self._note(args[0] * (2 / math.pi), SMOOTH, True)
+            self.note(args[0] * (2 / math.pi), SMOOTH, True)
         return result
 
     def _denoised(self, total: Tensor, term: Any) -> Tensor:
         """A sum such as 1 − A − B may be zero all along, and its rounding is no crossing."""
-        if (
-            self._seeking
-            and total.abs().max() <= _ROUNDING * torch.as_tensor(term).abs().max().item()
-        ):
+        size = torch.as_tensor(term).abs().max().item() if self._seeking else 0
+        if size and 0 < total.abs().max() <= _ROUNDING * size:
             self.idle.add(len(self.parts))
         return 0 * total if len(self.parts) in self.idle else total
 
-    def _note(self, part: Tensor, kind: int, periodic: bool = False) -> None:
+    def note(self, part: Tensor, kind: int, periodic: bool = False) -> None:
+        """Add a part."""
         self.parts.append((part.flatten(1), kind, periodic))
 
     def columns(self, like: Tensor) -> tuple[Tensor, Ints, Mask]:
@@ -161,15 +162,13 @@ def scan(
         for (a, b), own in zip(spans, kinks, strict=True)
     ]
     around = np.concatenate([-near, near]) * np.ptp(spans, axis=1)[:, None]
-    idle = None
     while True:
         grids = [np.unique(grid) for grid in grids]
         if max(map(len, grids)) > _MOST_POINTS:
             raise LimitError(_RESTLESS)
         sizes, times = [len(grid) for grid in grids], np.concatenate(grids)
-        owner, watch = np.arange(len(grids)).repeat(sizes), Watch(sum(sizes), idle)
+        owner, watch = np.arange(len(grids)).repeat(sizes), Watch(sum(sizes), None)
         values = rates(owner, times, watch)
-        idle = watch.idle
         if watch.opaque and not all(map(len, kinks)):
             raise InputError(
                 f"a function uses `{watch.opaque}`, which could hide a short pulse. Use ft.Ramp or "
@@ -180,7 +179,7 @@ def scan(
         gaps = gaps[np.diff(times)[gaps] > nudge / 4]
         if len(gaps):
             owner, ends = _narrowed(
-                rates, owner[gaps], times[gaps[:, None] + [0, 1]], nudge / 4, idle
+                rates, owner[gaps], times[gaps[:, None] + [0, 1]], nudge / 4, watch.idle
             )
             # Look closely on both sides of each zero.
             points = np.concatenate([ends, ends[:, :1] + around[owner]], 1)

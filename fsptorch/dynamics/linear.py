@@ -15,8 +15,8 @@ from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.jumps import Jumps
 from fsptorch.dynamics.system import Collector, Leg, System
 from fsptorch.engine.adjoint import Pairs, graded, quadrature, table_gradient
-from fsptorch.engine.integrator import Integrator
-from fsptorch.engine.march import March, Stalled, filled
+from fsptorch.engine.integrator import Integrator, Stalled
+from fsptorch.engine.march import March, filled
 from fsptorch.engine.operator import Floats, Operator
 
 

@@ -12,9 +12,10 @@ from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.jumps import Jumps
 from fsptorch.dynamics.system import Collector, Leg, System
-from fsptorch.dynamics.upstream import has_kinks
-from fsptorch.engine.dormand_prince import DormandPrince, Field, Stalled
+from fsptorch.dynamics.turns import has_kinks
+from fsptorch.engine.dormand_prince import DormandPrince, Field
 from fsptorch.engine.duals import as_rows, from_rows
+from fsptorch.engine.integrator import Stalled
 from fsptorch.engine.march import filled
 from fsptorch.engine.operator import Floats
 from fsptorch.errors import LimitError
@@ -33,6 +34,10 @@ class NonlinearSystem(System):
     @abstractmethod
     def scale(self, z: Tensor) -> Tensor:
         """(member, row), the size by which each row's error is judged."""
+
+    @abstractmethod
+    def sides(self, conditions: Conditions, rows: Tensor) -> Tensor:
+        """(member, kink), the side on which z is of each kink that makes f jump."""
 
     @cached_property
     def kinked(self) -> bool:
@@ -157,8 +162,15 @@ class NonlinearLeg(Leg):
             fields, z.new_tensor(span), scale, tolerance, system.kinked, guarded=z.requires_grad
         )
         first = pace / longest if pace < np.inf else 0.01
+        rows = as_rows(z, len(system.problem.free))
+        derived = system.kinked and (z.requires_grad or system.problem.free)
+        side = system.sides(drive.at(members, begin + margin), rows) if derived else None
         try:
-            for n, step in enumerate(solver.steps(as_rows(z, len(system.problem.free)), first)):
+            for n, step in enumerate(solver.steps(rows, first)):
+                if side is not None:
+                    side = self._same_side(
+                        side, step.y, np.minimum(begin + span * step.end, end - margin)
+                    )
                 if passed is not None and n % _PANEL == 0:
                     passed.append(begin + span * step.begin)
         except Stalled as stalled:
@@ -171,6 +183,18 @@ class NonlinearLeg(Leg):
                 "another method, or replace the fastest reactions by their equilibrium."
             ) from None
         return from_rows(step.y, z.shape[2]), step.pace * longest
+
+    def _same_side(self, before: Tensor, rows: Tensor, times: Floats) -> Tensor:
+        """Where f jumps, the derivatives would miss how the time of the crossing moves."""
+        drive = self.drive
+        now = self.system.sides(drive.at(np.arange(len(times)), times), rows)
+        for member in (now * before < 0).any(1).nonzero()[:1, 0].tolist():
+            raise LimitError(
+                f"a mean crosses the kink of a min, max or abs at t = {times[member]:.6g} "
+                f"{drive.problem.batch.describe(drive.samples[member % len(drive.samples)])}, "
+                "where this method has no derivatives. Use ft.FSP(), or a smooth rate."
+            )
+        return now.where(now != 0, before)
 
     def panels(self, z: Tensor) -> tuple[Floats, Tensor]:
         """The edges of a few steps each, and z at the end."""

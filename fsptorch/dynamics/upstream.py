@@ -2,42 +2,28 @@
 
 import cmath
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fsptorch.dynamics.jets import Conditions, without_nan_gradient
+from fsptorch.dynamics.jets import Conditions, Scope, without_nan_gradient
 from fsptorch.dynamics.landmarks import JUMP, PRECISION, Watch, scan
 from fsptorch.dynamics.setup import Setup
-from fsptorch.engine.dormand_prince import DormandPrince, Field, Stalled
+from fsptorch.dynamics.turns import has_kinks, show_turns
+from fsptorch.engine.dormand_prince import DormandPrince, Field
 from fsptorch.engine.duals import apply, as_rows, chain_rule, from_rows, magnitude
+from fsptorch.engine.integrator import Stalled
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import InputError, LimitError
-from fsptorch.model.expression import Apply, Expression
-from fsptorch.model.functions import Function
-from fsptorch.model.network import Model
+from fsptorch.model.expression import Apply
 from fsptorch.protocol.experiment import Experiment
 from fsptorch.protocol.signals import Curve
 
-_MOST_CUTS = 200  # More kinks than this keep the steps short by themselves.
-_KINKED = torch.minimum, torch.maximum, torch.abs
-
-
-def has_kinks(model: Model, expressions: Sequence[Expression]) -> bool:
-    """Whether they use `min`, `max`, `abs` or a function of the user's."""
-    used: list[Any] = []
-    values: Any = dict.fromkeys(model.closure(n for e in expressions for n in e.names))
-    model.evaluate(expressions, values, apply=lambda function, *_: used.append(function))
-    return any(map(_may_kink, used))
-
-
-def _may_kink(function: Any) -> bool:
-    return function in _KINKED or isinstance(function, Function)
+_FINEST = 1e-13
+_DEFECT = 1e3  # Times the tolerance. A step whose slope is off by this has passed over something.
 
 
 class Upstream:
@@ -59,18 +45,23 @@ class Upstream:
         self.problem, self.experiment, self.samples = problem, experiment, samples
         self.model, self.like = problem.model, problem.batch.values.detach()
         self._size = self.like.new_ones(len(self.model.odes), len(samples))
-        self._tolerance = max(1e-3 * problem.method.tolerance, 1e-13)
+        self._tolerance = max(1e-3 * problem.method.tolerance, _FINEST)
         # `pull` must take the same steps, so whether a gradient may come has to be known now.
         functions = self.model.functions or any(
             isinstance(s, Curve) for s in experiment.inputs.values()
         )
         self._guarded = bool(problem.batch.values.requires_grad or experiment.tracked or functions)
         self._kinked, self._cuts = has_kinks(self.model, [*self.model.odes.values()]), np.zeros(0)
-        self.kinks = [np.zeros(0)] * len(samples)
+        if self._kinked and self._guarded and not self.model.functions:
+            # A gradient's slope jumps at a kink, so its error there is the root of the value's.
+            self._tolerance = _FINEST
+        self.kinks, watch = [np.zeros(0)] * len(samples), Watch(1)
         self._integrate()
+        rest = dict.fromkeys(experiment.inputs, 0)
+        self._watched(rest, np.zeros(1, np.int64), np.array([experiment.start], float), watch)
         # Twice is enough. Where a quantity rests on a kink, new crossings would never cease.
-        for _ in range(2 * self._kinked):
-            if not len(missed := self._find_kinks()):
+        for _ in range(2 * bool(watch.parts)):
+            if not len(missed := self._missed()):
                 break
             self._cuts = np.union1d(self._cuts, missed)
             self._integrate()
@@ -91,47 +82,57 @@ class Upstream:
         lowest = self.knots[2][:, 0, ..., 0].amin(0).minimum(y[..., 0])
         self._noise = noise.where(lowest > -noise, 0)
 
-    def _find_kinks(self) -> Floats:
-        """Note them, and give times to cut at: one in each excursion that a step passed over."""
-        begins, members = self.knots[0].numpy(force=True), np.arange(len(self.samples))
-        self.kinks, missed = [np.zeros(0)] * len(members), [np.zeros(0)]
+    def _missed(self) -> Floats:
+        """Note the kinks, and give a time in each excursion or bell that a step passed over."""
+        begins, count = self.knots[0].numpy(force=True), len(self.samples)
+        self.kinks, missed = [np.zeros(0)] * count, [np.zeros(0)]
         for pieces, begin, end in self._spans(cut=False):
-            spans, rates = (
-                np.tile([float(begin), float(end)], (len(members), 1)),
-                partial(self._watched, pieces),
+            if end <= begin:
+                continue
+            span = np.array([float(begin), float(end)])
+            found = scan(
+                partial(self._watched, pieces), np.tile(span, (count, 1)), [begins] * count
             )
-            for m, found in enumerate(
-                scan(rates, spans, [begins] * len(members)) if end > begin else ()
-            ):
-                self.kinks[m] = np.append(self.kinks[m], found.times)
-                for column in np.unique(found.columns):
-                    times = found.times[found.columns == column]
+            for member, own in enumerate(found):
+                self.kinks[member] = np.append(self.kinks[member], own.times)
+                for column in np.unique(own.columns):
+                    times = own.times[own.columns == column]
                     passed = np.diff(np.searchsorted(begins, times)) == 0
                     missed.append((times[1:] + times[:-1])[passed] / 2)
-        every = np.concatenate(self.kinks)
-        if self._guarded and len(every) <= _MOST_CUTS and not len(self._cuts):
-            # A gradient's slope jumps at a kink, unseen by the steps' control, so it gets its own.
-            missed += [every + side * 1e-7 * np.ptp(begins) for side in (-1, 1)]
+            zeros = [np.setdiff1d(own.fences, np.append(own.times, begins)) for own in found]
+            members, times = np.arange(count).repeat([*map(len, zeros)]), np.concatenate(zeros)
+            if len(times):
+                missed.append(times[self._defects(pieces, members, times) > _DEFECT])
         return np.concatenate(missed)
+
+    def _defects(self, pieces: Mapping[str, int], members: Ints, times: Floats) -> Floats:
+        """How far the steps' slopes are from the ODEs' rates there, in tolerances for a step."""
+        scope, t = self._scope(pieces, members, times), self.like.new_tensor(times)
+        step = torch.bucketize(t, self.knots[0][1:], right=True)
+        length, sample = (self.knots[1] - self.knots[0])[step], self.samples[members]
+        early = (t - 1e-5 * length).maximum(self.knots[0][step])
+        late = (t + 1e-5 * length).minimum(self.knots[1][step])
+        slopes = (self.at(sample, late) - self.at(sample, early))[..., 0] / (late - early)[:, None]
+        rates = torch.broadcast_tensors(
+            scope["t"], *self.model.evaluate([*self.model.odes.values()], scope)
+        )
+        size = self.knots[2][step, :2, members, :, 0].abs().sum(1) + 1e-4 * self._size.T[members]
+        defects = (torch.cat(rates[1:], 1) - slopes).abs() * length[:, None] / size
+        return defects.amax(1).numpy(force=True) / max(self._tolerance, 1e-9)
+
+    def _scope(self, pieces: Mapping[str, int], members: Ints, times: Floats) -> Scope:
+        """Along the solution."""
+        t, sample = self.like.new_tensor(times)[:, None], self.samples[members]
+        inputs = self.experiment.input_values(self.model, pieces, t)
+        given = torch.cat([inputs, self.at(sample, t[:, 0])[..., 0], t], 1)
+        return Conditions(self.model, self.problem.batch, (), sample, given).scope
 
     def _watched(
         self, pieces: Mapping[str, int], members: Ints, times: Floats, watch: Watch
     ) -> Tensor:
-        """Show the watch each kink of the rates, along the solution."""
-
-        def shown(function: Callable[..., Tensor], *values: Tensor) -> Tensor:
-            with watch if _may_kink(function) else nullcontext():
-                return function(*values)
-
-        model, t, sample = self.model, self.like.new_tensor(times)[:, None], self.samples[members]
-        given = [
-            self.experiment.input_values(model, pieces, t),
-            self.at(sample, t[:, 0])[..., 0],
-            t,
-        ]
-        scope = Conditions(model, self.problem.batch, (), sample, torch.cat(given, 1)).scope
-        model.evaluate([*model.odes.values()], scope, apply=shown)
-        return 0 * t
+        scope = self._scope(pieces, members, times)
+        show_turns(self.model, scope, watch)
+        return 0 * scope["t"]
 
     def _start(self) -> Tensor:
         y = self.like.new_zeros(len(self.samples), len(self.model.odes), 1 + len(self.problem.free))

@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from fsptorch.engine.duals import magnitude
+from fsptorch.engine.integrator import Stalled
 from fsptorch.engine.operator import Floats
 from fsptorch.engine.threads import checkpoint
 
 Field = Callable[[Tensor], Tensor]  # dy/dt from y, both as (row, direction, member).
 _MOST_STEPS = 3000  # Between two stops.
+_PER_KINK = 100  # More for each member, since all slow down where one has a kink.
 _STAGES = 12  # Of a step. Its polynomial takes four more.
 _NEAR = 1e-2  # How far off the neighbouring solution is.
 
@@ -39,13 +41,6 @@ class Step(NamedTuple):
     y: Tensor
     pace: float
     curve: Tensor | None
-
-
-class Stalled(Exception):  # noqa: N818
-    """That member's steps are too short to go on."""
-
-    def __init__(self, member: int, reached: float) -> None:
-        self.member, self.reached = member, reached
 
 
 @cache
@@ -92,7 +87,7 @@ class DormandPrince:
         weights = [y.real.new_tensor(each) for each in _tableau()[1]]
         shares = y.new_tensor(np.linspace(0.5, 1, len(y)))[:, None, None]  # Unlike any symmetry.
         offset = _NEAR * shares * size[:, None]
-        for _ in range(_MOST_STEPS):
+        for _ in range(_MOST_STEPS + _PER_KINK * self.kinked * y.shape[-1]):
             checkpoint()
             h = 1 - u if u + 1.05 * pace > 1 else pace
             f = self.fields(u + h * _tableau()[0][: None if self.curves else _STAGES])

@@ -15,6 +15,13 @@ ROUNDING = 2.0**-52
 _FINEST = 1e-13  # Relative to ‖z‖₁, an estimate below this is rounding.
 
 
+class Stalled(Exception):  # noqa: N818
+    """Where that member has got to, its steps fail however short they are."""
+
+    def __init__(self, member: int, reached: float) -> None:
+        self.member, self.reached = member, reached
+
+
 @dataclass(frozen=True)
 class Outlook:
     """What lies ahead of a batch of members.

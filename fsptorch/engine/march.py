@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fsptorch.engine.devices import rows_of
-from fsptorch.engine.integrator import Integrator, Outlook, Request
+from fsptorch.engine.integrator import Integrator, Outlook, Request, Stalled
 from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 from fsptorch.engine.threads import checkpoint
 from fsptorch.engine.varying import Varying, Window
@@ -19,13 +19,6 @@ LOOKAHEAD = 72  # Stops that one step may pass.
 _MOST_FAILURES = 30
 _BRIEF = 18.0  # Rate × time in which no series grows enough to matter.
 _TRIFLE = 50_000  # Rows × products that cost less than asking for other offers.
-
-
-class Stalled(Exception):  # noqa: N818
-    """A member's steps fail however short they are."""
-
-    def __init__(self, member: int) -> None:
-        self.member = member
 
 
 @dataclass(frozen=True)
@@ -172,7 +165,8 @@ class March:
         failed = ~outcome.accurate | (between & (span < 1e-15 * self.clock[members]))
         self.failures[members] = np.where(failed, self.failures[members] + 1, 0)
         if self.failures.max() > _MOST_FAILURES:
-            raise Stalled(int(self.failures.argmax()))
+            member = int(self.failures.argmax())
+            raise Stalled(member, self.clock[member])
         return Attempt(
             number,
             members,

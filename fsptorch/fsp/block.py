@@ -10,7 +10,8 @@ from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.jumps import Jumps
 from fsptorch.engine.devices import rows_of
-from fsptorch.engine.march import Attempt, March, Stalled
+from fsptorch.engine.integrator import Stalled
+from fsptorch.engine.march import Attempt, March
 from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.fsp import limits
 from fsptorch.fsp.frontier import Frontier, Spread
@@ -125,7 +126,7 @@ class Block:
         try:
             return self.march.attempt(self.operator, self.matrix)
         except Stalled as stalled:
-            clock = self.march.clock[stalled.member]
+            clock = stalled.reached
             when = f"{clock:.6g} after a switch"
             if self.drive:
                 when = f"t = {self.drive.spans[stalled.member, 0] + clock:.6g}"

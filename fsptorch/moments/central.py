@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
+from fsptorch.dynamics.landmarks import KINK, Watch
 from fsptorch.dynamics.nonlinear import NonlinearSystem
 from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.dormand_prince import Field
@@ -133,6 +134,22 @@ class Central(Equations, NonlinearSystem):
         moments = self._extended(rows)
         gains = self._gains(coefficients(*means.unbind()), moments)
         return gains + self._drifts(gains, moments) if len(self._drifts.left) else gains
+
+    @torch.no_grad()
+    def sides(self, conditions: Conditions, rows: Tensor) -> Tensor:
+        """Those of the rates, at the means. A kink that reads no count makes no jump."""
+        model, scope = self.problem.model, dict(conditions.scope)
+        watch = Watch(rows.shape[-1])
+        scope |= dict.fromkeys(model.variables, 0 * scope["t"])
+        for row, i in enumerate(self.channels.followed, 1):
+            name = model.variables[i]
+            scope[name] = rows[row, 0].real[:, None].repeat(1, 2)  # Its readers are then 2 wide.
+            if name in model.extrinsic:  # Its row is relative to its mean.
+                scope[name] *= model.evaluate(model.extrinsic[name].formulas[:1], scope)[0]
+        with watch:
+            model.evaluate([reaction.propensity for reaction in model.reactions], scope)
+        parts = [part for part, kind, _ in watch.parts if kind == KINK and part.shape[1] == 2]
+        return torch.cat([0 * scope["t"], *(part[:, :1].sign() for part in parts)], 1)
 
     def scale(self, z: Tensor) -> Tensor:
         """Each moment's own size, and that of the deviations in it."""

@@ -156,6 +156,14 @@ def test_a_result_takes_the_earlier_ones_files_away_but_none_of_the_users(run, c
     assert (out / "schedule.csv").read_text() == "ticked off"
 
 
+@pytest.mark.parametrize("name", ["simulate", "validate"])
+def test_no_command_replaces_the_design_that_it_reads(run, command, tmp_path, name):
+    run(STUDY)
+    before = (tmp_path / "out/result.json").read_bytes()
+    assert "holds the design" in command(name, "study.toml", "--design", "out", "--out", "out")[0]
+    assert (tmp_path / "out/result.json").read_bytes() == before
+
+
 def test_no_table_of_cells_is_lost(run, command, tmp_path):
     (tmp_path / "study.toml").write_text(STUDY)
     (tmp_path / "cells.csv").write_text("measured")

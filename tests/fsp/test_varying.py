@@ -29,6 +29,10 @@ def area(function, begin, end):
         ("(t > 1) * (t < 1.5)", PULSE_MEAN),
         ("1e4 * (abs(t - 7.123) < 1e-6)", area(lambda t: 1e4, 7.123 - 1e-6, 7.123 + 1e-6)),
         ("exp(-((t - 5) / 1e-3)^2)", area(lambda t: np.exp(-(((t - 5) / 1e-3) ** 2)), 4.99, 5.01)),
+        (
+            "exp(-(log(t / 5) / 1e-4)^2)",
+            area(lambda t: np.exp(-((np.log(t / 5) / 1e-4) ** 2)), 4.99, 5.01),
+        ),
         ("max(0, 1 - 500 * abs(t - 9))", area(lambda t: 1 - 500 * abs(t - 9), 8.998, 9.002)),
         ("1e6 * t * exp(-1e4 * t)", area(lambda t: 1e6 * t * np.exp(-1e4 * t), 0, 0.01)),
         ("t - 10 * floor(t / 10) < 0.01", sum(area(lambda t: 1, a, a + 0.01) for a in (0, 10, 20))),
@@ -225,3 +229,11 @@ def test_bursts_that_share_a_jump_in_a_narrow_band():
     reactions = [" -> geometric(0.05) X; t", " -> X; 2", "X -> ; X"]
     found = ft.solve(ft.Model(reactions), ft.Experiment([3])).mean("X")
     assert float(found) == pytest.approx(0.05 * (2 + np.exp(-3)) - 2 * np.expm1(-3), rel=1e-5)
+
+
+@pytest.mark.parametrize("method", [ft.FSP(), ft.SampleMoments()], ids=repr)
+def test_a_threshold_on_a_sum_of_narrow_bells(method):
+    bells = " + ".join(f"exp(-((t - {at}) / 1e-3)^2)" for at in (15.3, 37.7))
+    model = ft.Model([f" -> X; 1e5 * ({bells} > 0.999)"])
+    found = ft.solve(model, ft.Experiment([100]), method=method).mean("X")
+    assert float(found) == pytest.approx(400 * np.sqrt(-np.log(0.999)), rel=1e-5)

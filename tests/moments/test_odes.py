@@ -87,3 +87,29 @@ def test_rounding_in_a_conserved_total_is_no_kink(rate):
     model = ft.Model([f" -> X; 1 + A + {rate}"], odes=odes, initial={"A": 1})
     exact = 5 * 1.25 - 0.75 * np.expm1(-20) / 4
     assert float(ft.solve(model, ft.Experiment([5])).mean("X")) == pytest.approx(exact, rel=1e-6)
+
+
+@pytest.mark.parametrize("inner", ["A - 5", "5 * log(A / 5)"])
+def test_a_narrow_bell_in_an_ode_is_not_stepped_over(inner):
+    odes = {"A": "1", "Y": f"exp(-(({inner}) / 0.002)^2) / 0.002"}
+    found = ft.solve(ft.Model([" -> X; Y"], odes=odes), ft.Experiment([30])).mean("X")
+    assert float(found) == pytest.approx(25 * np.sqrt(np.pi), rel=1e-5)
+
+
+def test_a_mean_that_crosses_a_kink_has_no_derivatives():
+    reactions = [" -> A; k * min(1, K / (A + 1)) * max(1, t / 9)", "A -> ; A / 2"]
+    model, method = ft.Model(reactions, {"k": 40, "K": 20}, initial={"A": 3}), ft.LNA()
+    late, limit = ft.Experiment([1], 1, ["A"]), torch.tensor(20.0, requires_grad=True)
+    variance = ft.solve(model, late, {"K": limit}, method=method).variance("A")
+    for call in variance.backward, lambda: ft.fisher(model, late, method=method):
+        with pytest.raises(ft.LimitError, match=r"crosses the kink .* at t = 0\.46"):
+            call()
+    assert ft.fisher(model, ft.Experiment([12], 1, ["A"]), {"K": 900}, method=method)[0, 0] > 0
+
+
+def test_a_gradient_through_kinks_is_right_for_each_member():
+    a = torch.linspace(2, 3, 4, dtype=torch.float64, requires_grad=True)
+    model = ft.Model([" -> X; Y"], {"a": 2}, odes={"A": "a", "Y": "min(A, 1)"})
+    ft.solve(model, ft.Experiment([2]), {"a": a}).mean("X").sum().backward()
+    # The mean is 2 − 1 / a + 1 / (6 a²).
+    torch.testing.assert_close(a.grad, a.detach() ** -2 - a.detach() ** -3 / 3, rtol=1e-5, atol=0)

@@ -1,0 +1,52 @@
+"""The places in a model's ODEs at which something narrow may lie: kinks, and the zeros of bells."""
+
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsptorch.dynamics.jets import Scope
+from fsptorch.dynamics.landmarks import SMOOTH, Watch
+from fsptorch.model.expression import Expression
+from fsptorch.model.functions import Function
+from fsptorch.model.network import Model
+
+_KINKED = torch.minimum, torch.maximum, torch.abs
+_PLAIN = operator.add, operator.sub, operator.neg, operator.pos, operator.mul
+_SIGNED = operator.sub, torch.log, torch.log2, torch.log10, torch.sin, torch.cos
+_ASIDE = 1e-6  # A quantity may rest on a zero, where only the solver's error would cross it.
+
+
+def has_kinks(model: Model, expressions: Sequence[Expression]) -> bool:
+    """Whether they use `min`, `max`, `abs` or a function of the user's."""
+    used: list[Any] = []
+    values: Any = dict.fromkeys(model.closure(n for e in expressions for n in e.names))
+    model.evaluate(expressions, values, apply=lambda function, *_: used.append(function))
+    return any(map(_may_kink, used))
+
+
+def show_turns(model: Model, scope: Scope, watch: Watch) -> None:
+    """Show the watch each kink of the ODEs, and each difference that a steep function reads."""
+    inside: dict[Tensor, list[Tensor]] = {}
+
+    def shown(function: Callable[..., Tensor], *values: Tensor) -> Tensor:
+        with watch if _may_kink(function) else nullcontext():
+            result = function(*values)
+        passed = len(values) if function in _PLAIN else int(function is operator.truediv)
+        for value in () if function in _KINKED else values[passed:]:
+            for part in inside.get(value, ()):
+                watch.note(part, SMOOTH)
+        kept = values if function in _KINKED else values[:passed]
+        inside[result] = [part for value in kept for part in inside.get(value, ())]
+        if function in _SIGNED and result.ndim:
+            inside[result].append(result - _ASIDE * (values[0].abs() if passed else 1))
+        return result
+
+    model.evaluate([*model.odes.values()], scope, apply=shown)
+
+
+def _may_kink(function: Any) -> bool:
+    return function in _KINKED or isinstance(function, Function)
