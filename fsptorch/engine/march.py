@@ -18,7 +18,7 @@ from fsptorch.errors import LimitError
 LOOKAHEAD = 72  # Stops that one step may pass.
 _MOST_FAILURES = 30
 _BRIEF = 18.0  # Rate × time in which no series grows enough to matter.
-_TRIFLE = 50_000  # Rows × products that cost less than asking for other offers.
+_PYTHON = 150_000  # Its cost in any step, in rows × products.
 
 
 @dataclass(frozen=True)
@@ -186,12 +186,14 @@ class March:
     def _choose(self, outlook: Outlook, live: Ints) -> tuple[int, Mask, Floats]:
         """The first stepper that is cheapest for some members; those members; and their spans."""
         best, price, spans = np.zeros(len(live), np.int64), np.full(len(live), np.inf), []
+        python = _PYTHON / (outlook.operator.size * len(live))
         for number, stepper in enumerate(self.steppers):
             own = replace(outlook, reach=self.reach[number, live]) if number else outlook
             offer = stepper.offer(own, price)
-            best[offer.price < price], price = number, np.minimum(price, offer.price)
+            asked = offer.price + python / np.maximum(offer.span, 1e-200)
+            best[asked < price], price = number, np.minimum(price, asked)
             spans.append(offer.span)
-            cheap = offer.cost.sum() * outlook.operator.size < _TRIFLE
+            cheap = offer.cost.mean() < python / 3  # Then other offers are not worth asking for.
             if cheap and not number and self._ends(live, offer.span):
                 break
         if np.isinf(price).any():

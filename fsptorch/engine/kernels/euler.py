@@ -12,8 +12,6 @@ from fsptorch.engine.operator import Floats, Ints
 
 _BLOCK = ONE * 4  # Sensitivities are solved for four at a time.
 _PARTS = np.arange(1.0, LANES + 1)
-# In each pass: the lanes that have begun, and the one that begins. All end with the last.
-_BEGUN, _BEGINS = (np.flip(each(LANES), 1).copy() for each in (lambda n: np.tri(n, k=-1), np.eye))
 
 
 def _to_zero(parts: Floats) -> Floats:
@@ -53,13 +51,14 @@ def advance(
         for c in range(columns, z.shape[2]):
             columns = c + 1 if z[m, :, c].any() else columns
         slopes = _aligned((columns + 2) // 4 * 4 * len(p)).reshape(-1, 4 * len(p), LANES)
-        new = np.zeros_like(z[m])
+        ends = np.searchsorted(couplings[:, 0], 1 + 4 * np.arange(len(slopes) + 1))
+        now, new = z[m].copy(), np.zeros_like(z[m])
         clock, length, q, piece = state[m, 0], state[m, 1], int(state[m, 2]), piece_begin[m]
         while q < begin[m + 1] and length > 0 and budget > 0:
             if clock >= offsets[q]:
                 for i in range(rows):
                     for c in range(columns):
-                        result[q, order[i], c] = z[m, i, c]
+                        result[q, order[i], c] = now[i, c]
                 q += 1
                 continue
             while edges[piece, 1] <= clock and piece + 1 < piece_begin[m + 1]:
@@ -77,22 +76,28 @@ def advance(
                 _evaluate(series[piece], slots, times, h, rates, columns)
                 if varies or not turn:
                     factorise(band, rates[0], lower, upper)
-                _begin(z[m], turn, p, slopes, columns, width)
+                # The lanes with fewer parts begin later, so that all end together.
+                _begin(now, 0, 1, LANES - 1 - turn, p, width)
                 solve(band, lower, upper, p, ONE)
-                _couple(couplings, rates, h, p, slopes, width)
-                for block in slopes:
-                    solve(band, lower, upper, block, _BLOCK)
+                for b, block in enumerate(slopes):  # One at a time, so that it stays in cache.
+                    first, last = 1 + 4 * b, min(5 + 4 * b, columns)
+                    _begin(now, first, last, LANES - 1 - turn, block, width)
+                    own_couplings, stride = couplings[ends[b] : ends[b + 1]], _stride(first, last)
+                    _couple(own_couplings, rates, h, p, block, width, stride)
+                    if stride == 1:
+                        solve(band, lower, upper, block, ONE)
+                    else:
+                        solve(band, lower, upper, block, _BLOCK)
             excess = _combine(p, slopes, columns, width, tolerances, new)
             longer = step * min(max(0.85 * excess ** (-1 / LANES), 0.1), 8.0)
             if excess <= 1:
                 clock = goal if count == 1 else clock + step
-                for i in range(rows):
-                    for c in range(columns):
-                        z[m, i, c] = new[i, c]
+                now, new = new, now
             # A step that was cut short by a stop says little against a longer one.
             length = max(longer, length) if excess < 1e-2 else longer
             length *= length > 1e-15 * clock + 1e-290
             state[m, 3], budget = state[m, 3] + 1, budget - 1
+        z[m] = now
         state[m, 0], state[m, 1], state[m, 2] = clock, length, q
 
 
@@ -119,32 +124,28 @@ def _tables(source: Any, slot: Any, table: Floats, slots: Ints, series: Floats) 
         for v in range(len(slots)):
             used[slots[v], c] = series[:, v, c].any()
         columns = c + 1 if used[:, c].any() else columns
-    couplings, found = np.empty((used.sum(1)[slot[:, 1:].flatten()].sum(), 4), np.int64), 0
-    for i in range(len(source)):
-        for e in range(1, source.shape[1]):
-            for c in range(1, columns):
+    couplings, found = np.empty((used.sum(1)[slot[:, 1:].flatten()].sum(), 4), np.int32), 0
+    for c in range(1, columns):
+        for i in range(len(source)):
+            for e in range(1, source.shape[1]):
                 if used[slot[i, e], c]:
                     couplings[found], found = (c, i, source[i, e] + 0, slot[i, e] + 0), found + 1
     return rates, couplings[:found], columns
 
 
 @numba.njit(inline="always")
-def _place(column: int, row: int, rows: int) -> int:
-    """Of a sensitivity's vector, among (block, row, 4)."""
-    return (((column - 1) >> 2) * rows + row) * 4 + ((column - 1) & 3)
+def _stride(first: int, last: int) -> int:
+    """The vectors in each row of the block with those columns."""
+    return 1 if last - first == 1 else 4
 
 
 @uncounted
-def _begin(z: Floats, turn: int, p: Floats, slopes: Floats, columns: int, width: int) -> None:
-    """Give z to the lane that begins, and clear those that wait."""
-    begun, begins = load(_BEGUN, turn, ONE), load(_BEGINS, turn, ONE)
+def _begin(z: Floats, first: int, last: int, lane: int, x: Floats, width: int) -> None:
+    """Give some columns of z to one lane. Until then it holds what the last step left."""
     for i in range(len(z)):
-        kept = multiply(begun, load(p, width + i, ONE)) if turn else splat(0.0, ONE)
-        store(p, width + i, fma(begins, splat(z[i, 0], ONE), kept))
-        for c in range(1, columns):
-            at = _place(c, width + i, len(p))
-            kept = multiply(begun, load(slopes, at, ONE)) if turn else splat(0.0, ONE)
-            store(slopes, at, fma(begins, splat(z[i, c], ONE), kept))
+        at = (width + i) * _stride(first, last) - first
+        for c in range(first, last):
+            x[np.uint64(at + c), np.uint64(lane)] = z[i, np.uint64(c)]
 
 
 @uncounted
@@ -164,21 +165,23 @@ def _evaluate(
 
 @uncounted
 def _couple(
-    couplings: Ints, rates: Floats, lengths: Floats, p: Floats, slopes: Floats, width: int
+    couplings: Ints,
+    rates: Floats,
+    lengths: Floats,
+    p: Floats,
+    block: Floats,
+    width: int,
+    stride: int,
 ) -> None:
     """Add h (∂A/∂θ) p, as what each reaction's derivative takes from one row to another."""
     h, minus, count = load(lengths, 0, ONE), splat(-1.0, ONE), rates.shape[1]
     for n in range(len(couplings)):
-        c, i, j, s = (
-            couplings[n, 0],
-            width + couplings[n, 1],
-            width + couplings[n, 2],
-            couplings[n, 3],
-        )
+        c, s = couplings[np.uint64(n), 0], couplings[np.uint64(n), 3]
+        i, j = width + couplings[np.uint64(n), 1], width + couplings[np.uint64(n), 2]
         flow = multiply(multiply(h, load(rates, c * count + s, ONE)), load(p, j, ONE))
-        to, away = _place(c, i, len(p)), _place(c, j, len(p))
-        store(slopes, to, add(flow, load(slopes, to, ONE)))
-        store(slopes, away, fma(minus, flow, load(slopes, away, ONE)))
+        to, away = stride * i + (c - 1 & 3), stride * j + (c - 1 & 3)
+        store(block, to, add(flow, load(block, to, ONE)))
+        store(block, away, fma(minus, flow, load(block, away, ONE)))
 
 
 @uncounted
@@ -190,11 +193,11 @@ def _combine(
     for i in range(len(new)):
         error = size = 0.0
         for c in range(columns):
-            lanes = (
-                load(slopes, _place(c, width + i, len(p)), ONE) if c else load(p, width + i, ONE)
-            )
-            new[i, c] = total(multiply(best, lanes))
-            error, size = error + abs(total(multiply(apart, lanes))), size + abs(new[i, c])
+            b, k = c - 1 >> 2, c - 1 & 3
+            at = b * slopes.shape[1] + (width + i) * _stride(c - k, columns) + k
+            lanes = load(slopes, at, ONE) if c else load(p, width + i, ONE)
+            new[np.uint64(i), np.uint64(c)] = value = total(multiply(best, lanes))
+            error, size = error + abs(total(multiply(apart, lanes))), size + abs(value)
         excess = error / (tolerances[0] * size + tolerances[1])
         worst = max(worst, excess) if excess < np.inf else np.inf
     return worst

@@ -5,6 +5,7 @@ LLVM vector is several times faster, and LLVM lowers it to whatever SIMD the pro
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -199,9 +200,13 @@ def total(typing: Any, x: Any) -> Any:
     """The sum of the lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        parts = [builder.extract_element(args[0], _INT(lane)) for lane in range(x.width)]
-        while len(parts) > 1:  # In pairs, so that the additions need not wait for each other.
-            parts = [*parts[2:], builder.fadd(*parts[:2])]
-        return parts[0]
+        vector, width = args[0], x.width
+        while width % 2 == 0:  # In halves, so that the additions need not wait for each other.
+            width //= 2
+            picks = (ir.VectorType(_INT, width)([*range(n, n + width)]) for n in (0, width))
+            vector = builder.fadd(*[builder.shuffle_vector(vector, vector, p) for p in picks])
+        return reduce(
+            builder.fadd, [builder.extract_element(vector, _INT(n)) for n in range(width)]
+        )
 
     return types.float64(x), emit
