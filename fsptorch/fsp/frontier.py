@@ -19,13 +19,15 @@ from fsptorch.fsp.states import StateSet
 _FIRST_GROWTH = 30_000  # States that may be added on a guess alone.
 # As shares of the probability that a step should lose at most:
 _FIRST_AIM = 0.6  # The leak that the first guess aims at,
-_LATER_AIM = 0.1  # and later ones.
+_LATER_AIM = 0.1  # and later ones,
+_CHEAP_AIM = 1e-3  # or if steps are cheap.
 _NEARLY = 0.8  # A leak that calls for more states before the next step.
 _KEEP = 3e-6  # The least likely state to keep.
 _SPARSE = 0.65  # The set is chosen afresh when less than this share of it is worth keeping,
 _SETTLE = 3  # but not before the probability has had this many steps to reach the first guess.
 _FEW = 200  # States that it does not pay to drop.
 _AHEAD = 1.5  # A later guess looks this many steps ahead.
+_CHEAP = 200_000  # Numbers in a single column, up to which steps cost less than a new set.
 _SMALL = 2000  # States on which a step taken twice costs too little to be foreseen.
 _STEEPEST = 1e4  # The most that a leak is expected to grow from one step to the next.
 
@@ -109,7 +111,8 @@ class Frontier:
         # Add states beyond the leaking part of the halo, as the worst member's rates suggest.
         guide, horizon = self._matrix[attempt.members[worst]], _AHEAD * attempt.length[worst]
         most = max(space.inner // (1 if pressure[worst] > 1 else 2), _FIRST_GROWTH // 8)
-        weight = leak[leaking].max(0) / _LATER_AIM
+        cheap = self._problem.width == 1 and self._march.z.numel() < _CHEAP
+        weight = leak[leaking].max(0) / (_CHEAP_AIM if cheap else _LATER_AIM)
         weight = weight.clip(max=1e200) * weight.sum().clip(1, 1e10) ** (self._boldness - 1)
         added = self._guess(space.states, space.inner, guide, horizon, most, horizon / 2).needed(
             weight
@@ -130,9 +133,14 @@ class Frontier:
 
     def _trend(self, inner: int, operator: Operator, attempt: Attempt, leak: Floats) -> Floats:
         """How much more the next step will leak into each halo state, from the flux at the end."""
-        rates = operator.table[..., 0][self._matrix[attempt.members]][:, operator.slot[inner:]]
-        p = self._march.z[..., 0][attempt.members][:, operator.source[inner:]]
-        last = (rates * p).sum(2).cpu().numpy()
+        p = rows_of(self._march.z.select(2, 0), attempt.members)
+        table = operator.table.select(2, 0)[self._matrix[attempt.members]]
+        slot, source = (
+            each[inner:].flatten().long().expand(len(p), -1)
+            for each in (operator.slot, operator.source)
+        )
+        flux = table.gather(1, slot) * p.gather(1, source)
+        last = flux.view(len(p), -1, operator.slot.shape[1]).sum(2).numpy(force=True)
         last *= (attempt.length / self.allowance(attempt.length))[:, None]
         # If it grew by e^x in the step, the last flux is about x times the mean. Growth slows.
         return np.exp((0.6 * (last / (leak + 1e-30) - 1)).clip(0, np.log(_STEEPEST)))

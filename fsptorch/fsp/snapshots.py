@@ -82,4 +82,5 @@ def loss_of(z: Tensor, noise: float) -> Tensor:
 def added(z: Tensor, outcome: Ints, size: int = 0) -> Tensor:
     """The rows of z, added up by outcome: (n, outcome, column), with at least that many."""
     sums = z.new_zeros(len(z), max(outcome.max(initial=-1) + 1, size), z.shape[2])
-    return sums.index_add_(1, torch.from_numpy(outcome).to(z.device), z)
+    # `index_add_` spends 40 ns on each row, however narrow.
+    return sums.scatter_add_(1, torch.from_numpy(outcome).to(z.device)[:, None].expand_as(z), z)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import scipy.sparse as sp
 import torch
-from scipy.integrate import solve_ivp
+from scipy.integrate import RK23, RK45, OdeSolver
 from scipy.sparse.linalg import expm_multiply
 
 import fsptorch as ft
@@ -45,11 +45,17 @@ MODELS = {
     "Goutsias": (GOUTSIAS, 300),
 }
 _TRIAL = 300  # Rate × time.
+_STEPS = 60
 
 
 def large() -> Iterator[Row]:
     """SciPy's explicit methods cost the same throughout, so a short stretch is scaled."""
-    ft.solve(REPRESSILATOR, ft.Experiment([0.01]))
+    for model, end in (
+        (REPRESSILATOR, 1),
+        (STIFF_TOGGLE, 3),
+        (GOUTSIAS, 20),
+    ):  # Compiles the kernels.
+        ft.solve(model, ft.Experiment([end]))
     for name, (model, end) in MODELS.items():
         try:
             own, found = timed(partial(ft.solve, model, ft.Experiment([end])))
@@ -64,26 +70,28 @@ def large() -> Iterator[Row]:
         # From the first state alone, a short stretch would not reach the rates that limit the step.
         rows = locate(exported.states.int().numpy(), found.states.int().numpy())
         start = np.bincount(rows[rows >= 0], found.probability[0, rows >= 0], len(start))
-        calls = [partial(expm_multiply, matrix * span, start)]
-        calls += [
-            partial(
-                solve_ivp,
-                lambda _, p, a=matrix: a @ p,
-                (0, span),
-                start,
-                method,
-                [span],
-                rtol=1e-4,
-                atol=1e-10,
-            )
-            for method in ("RK23", "RK45")
-        ]
-        scipy = min(timed(call)[0] for call in calls) * end / span
+        paces = [_pace(method, matrix, start) for method in (RK23, RK45)]
+        scipy = end * min(timed(partial(expm_multiply, matrix * span, start))[0] / span, *paces)
         lost, states = float(found.lost_mass.max()), found.effort.states
-        detail = f"{own:.1f} s, {states:,} states, {peak:.1f} GiB; SciPy {scipy:.0f} s"
+        detail = f"{own:.1f} s, {states:,} states, {peak:.1f} GiB; SciPy {scipy:.1f} s"
         yield Row(
             f"large: {name}", f"{scipy / own:.3g}×", "5×", scipy / own >= 5 and lost < 1e-6, detail
         )
+
+
+def _pace(method: type[OdeSolver], matrix: sp.csr_array, start: np.ndarray) -> float:
+    """Seconds for a unit of time. The first steps are left out, since they outrun its stability."""
+    solver = method(lambda _, p: matrix @ p, 0, start, np.inf, rtol=1e-4, atol=1e-10)
+
+    def go_on() -> float:
+        before = solver.t
+        for _ in range(_STEPS):
+            solver.step()
+        return solver.t - before
+
+    go_on()
+    seconds, span = timed(go_on)
+    return seconds / span
 
 
 def on_two_threads() -> Iterator[Row]:
