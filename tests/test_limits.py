@@ -168,7 +168,7 @@ def test_ctrl_c_stops_every_thread_in_the_middle_of_a_step(samples, threads, mon
         advance(*arguments)
 
     monkeypatch.setattr(numba_recurrence, "_advance", interrupted)
-    monkeypatch.setattr(numba_recurrence, "_ROWS_PER_THREAD", 50)
+    monkeypatch.setattr(numba_recurrence, "_TIME_PER_THREAD", 50)
     monkeypatch.setattr(numba_recurrence, "_WORK_PER_CALL", 1)
     method, theta = ft.FSP(integrator=ft.Uniformization()), {"k_r": [5.0] * samples}
     before = set(threading.enumerate())

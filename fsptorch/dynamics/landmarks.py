@@ -95,7 +95,7 @@ class Watch(TorchFunctionMode):
 
     def _denoised(self, total: Tensor, term: Any) -> Tensor:
         """A sum such as 1 − A − B may be zero all along, and its rounding is no crossing."""
-        size = torch.as_tensor(term).abs().max().item() if self._seeking else 0
+        size = (0 * total + term).abs().max().item() if self._seeking else 0
         if size and 0 < total.abs().max() <= _ROUNDING * size:
             self.idle.add(len(self.parts))
         return 0 * total if len(self.parts) in self.idle else total

@@ -273,7 +273,8 @@ def test_seconds_cut_short_the_solves_that_an_absurd_count_calls_for(seconds, ta
 
 
 def test_seconds_cut_short_a_step_and_keep_the_point_before_it(steps):
-    data = ft.simulate(immigration(), ft.Experiment([1, 9], 40, ["X"]))
+    # So many times that a solve takes several steps, between which it can be stopped.
+    data = ft.simulate(immigration(), ft.Experiment(np.linspace(1, 9, 80), 1, ["X"]))
     options = {"free": ["k"], "starts": {"k": [3]}}
     steps.clear()
     ft.fit(immigration(), data, iterations=0, **options)
