@@ -11,13 +11,12 @@ import numpy as np
 import torch
 
 from fsptorch.engine.integrator import Offer, Outcome, Outlook, Request, Stepper
-from fsptorch.engine.kernels import UsesKernel
+from fsptorch.engine.kernels import UsesKernel, band
 from fsptorch.engine.kernels.recurrence import nanoseconds
 from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.engine.pieces import Pieces
 from fsptorch.engine.threads import checkpoint, share
 
-_WIDEST = 20  # The band at which a step costs as much as an explicit one.
 _FINE = 1e-13  # With constant rates, the series serve better down to this tolerance.
 _TRAVEL = 30.0  # Widths by which z may move in one call. The set has to keep up with it.
 _MOST_STEPS = 100_000
@@ -36,7 +35,7 @@ class Extrapolation(UsesKernel, Stepper):
             and (varies or outlook.tolerance < _FINE)
             and self.kernel in ("auto", "numba")
             and operator.table.device.type == "cpu"
-            and operator.envelope.widest <= _WIDEST
+            and operator.envelope.widest <= band.WIDEST
             and len(_band(operator))
         ):
             return Offer(outlook.ahead[:, 0], np.full(len(rival), np.inf))
@@ -95,8 +94,6 @@ class Extrapolation(UsesKernel, Stepper):
 
 
 def _band(operator: Operator) -> np.ndarray:
-    from fsptorch.engine.kernels import band
-
     if "band" not in operator.cache:
         banded, width = operator.banded, band.rounded(operator.envelope.widest)
         operator.cache["band"] = band.slots_of(banded.source.numpy(), banded.slot.numpy(), width)
@@ -105,8 +102,8 @@ def _band(operator: Operator) -> np.ndarray:
 
 def _nanoseconds(operator: Operator) -> float:
     """For each row in one step."""
-    band, blocks = operator.envelope.widest, (operator.table.shape[2] + 2) // 4
-    return 8 * (6 + 2 * band + band**2 / 3 * (band > 4) + blocks * (5 + 2 * band))
+    width, blocks = operator.envelope.widest, (operator.table.shape[2] + 2) // 4
+    return 8 * (6 + 2 * width + width**2 / 3 * (width > 4) + blocks * (5 + 2 * width))
 
 
 def _products(operator: Operator) -> float:

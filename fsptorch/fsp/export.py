@@ -93,7 +93,7 @@ def generator(
             (*batch.shape, space.inner, space.inner),
             device=values.device,
         )
-    states = space.states[: space.inner]
+    states = space.inner_states
     start = values.new_zeros(len(batch), space.inner)
     start[:, locate(states, first.states)] = first.z[..., 0]
     counts = torch.from_numpy(states).to(values.device, torch.int64)

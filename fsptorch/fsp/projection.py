@@ -70,7 +70,7 @@ class Projection(LinearSystem):
     def start(self, drive: Drive) -> Tensor:
         """The model's start."""
         start = initial(self.problem, drive, torch.is_grad_enabled())
-        rows = locate(self.space.states[: self.space.inner], start.states)
+        rows = locate(self.space.inner_states, start.states)
         z = start.z.new_zeros(len(start), self.size, start.z.shape[2])
         z[:, rows[rows >= 0]] = start.z[:, np.flatnonzero(rows >= 0)]
         return z

@@ -86,11 +86,13 @@ class Layout:
 
     def operator(self, conditions: Conditions, constant: bool) -> tuple[Operator, list[Fault]]:
         """As `build_operator` gives it. Constant rates do not read the last given value, t."""
+        if not constant:
+            return build_operator(self.space, conditions)
         key = conditions.given.numpy(force=True)[:, :-1].tobytes() + conditions.sample.tobytes()
-        if constant and key in self._built:
+        if key in self._built:
             return self._built[key], []
         operator, faults = build_operator(self.space, conditions)
-        if constant and not faults and len(self._built) < _REMEMBERED:
+        if not faults and len(self._built) < _REMEMBERED:
             self._built[key] = operator
         return operator, faults
 

@@ -137,7 +137,7 @@ class Projected:
     ) -> Loss:
         tally, space = self.tallies[experiment.observe], tape.space
         first = self.evidence.first[self.evidence.experiments.index(experiment)]
-        counts = space.states[: space.inner] @ readout(tally.view, tape.problem.model.species).T
+        counts = space.inner_states @ readout(tally.view, tape.problem.model.species).T
         detection = Detection(tally.view, batch, ())
 
         def loss(time: int, z: Tensor) -> Tensor:

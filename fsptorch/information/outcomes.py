@@ -165,7 +165,7 @@ def _loss(
 ) -> Loss:
     """Σ slope · F as a function of each snapshot, for the adjoint pass."""
     problem, space = tape.problem, tape.space
-    counts = space.states[: space.inner] @ readout(experiment.observe, problem.model.species).T
+    counts = space.inner_states @ readout(experiment.observe, problem.model.species).T
     detection = Detection(experiment.observe, batch, problem.free)
 
     def loss(time: int, z: Tensor) -> Tensor:

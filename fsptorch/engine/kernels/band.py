@@ -29,7 +29,7 @@ from fsptorch.engine.operator import Floats
 
 LANES = 8
 ONE = (0,) * LANES
-WIDEST = 24
+WIDEST = 20  # There a step costs as much as an explicit one. The kernels have room for no more.
 _SQUARE = WIDEST**2
 _TWO, _FOUR, _EIGHT = (0,) * 2, (0,) * 4, (0,) * 8  # A tuple's length is known at compile time.
 

@@ -47,6 +47,4 @@ Kernel = Callable[[Recurrence, Ints, Ints], None]
 def nanoseconds(operator: Operator) -> float:
     """For each row of a product on the CPU."""
     columns = operator.table.shape[2]
-    return operator.source.shape[1] * (
-        0.2 if columns == 1 else max(columns / 8, 0.5 + 0.5 * (columns > 2))
-    )
+    return operator.source.shape[1] * {1: 0.2, 2: 0.5}.get(columns, max(columns / 8, 1))
