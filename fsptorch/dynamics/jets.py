@@ -70,6 +70,23 @@ class Conditions:
             scope[name] = as_duals(torch.cat([scope[name], slope], 1), count)[..., None]
         return scope
 
+    @staticmethod
+    def seeds(model: Model, free: Sequence[str], upstream: bool) -> list[list[int]]:
+        """For each free parameter, the values that it moves: itself, and perhaps the upstream."""
+        first = len(model.parameters) + len(model.inputs)
+        odes = range(first, first + len(model.odes) * upstream)
+        return [[list(model.parameters).index(name), *odes] for name in free]
+
+    def inputs(self, lengths: Tensor) -> Tensor:
+        """(part, input, member), the fixed ones of a `Routine` with those seeds.
+
+        The matrices are some equal parts, each with those members' lengths.
+        """
+        slopes = self.batch.units(self.free)[self.sample][..., None]
+        slopes = slopes if self.slopes is None else torch.cat([slopes, self.slopes.mT], 2)
+        parts = torch.cat([self.values, slopes.flatten(1)], 1).unflatten(0, (-1, len(lengths))).mT
+        return torch.cat([parts, lengths.expand(len(parts), 1, -1)], 1)
+
     def perturbed(self, reads: Collection[str], cases: int) -> tuple[Scope, dict[int, Tensor]]:
         """The values read, each moved by δ = 0 in every free parameter; and δ, (matrix, case).
 

@@ -11,13 +11,16 @@ from torch import Tensor
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.jumps import Jumps
+from fsptorch.dynamics.stepping import stages_of
 from fsptorch.dynamics.system import Collector, Leg, System
 from fsptorch.dynamics.turns import has_kinks
-from fsptorch.engine.dormand_prince import DormandPrince, Field
+from fsptorch.engine.dormand_prince import DormandPrince
 from fsptorch.engine.duals import as_rows, from_rows
 from fsptorch.engine.integrator import Stalled
 from fsptorch.engine.march import filled
 from fsptorch.engine.operator import Floats
+from fsptorch.engine.scalar.routine import Routine
+from fsptorch.engine.stages import Field, Stages
 from fsptorch.errors import LimitError
 
 _MOST_TURNS = 400  # In the search for rest.
@@ -25,19 +28,29 @@ _PANEL = 4  # Steps whose graph is held at once.
 
 
 class NonlinearSystem(System):
-    """dz/dt = f(z)."""
+    """dz/dt = f(z).
+
+    Attributes:
+        routine: f as instructions, if it can be had.
+    """
+
+    routine: Routine | None
 
     @abstractmethod
-    def fields(self, conditions: Conditions, parts: int = 1) -> list[Field]:
+    def fields(self, conditions: Conditions, parts: int) -> list[Field]:
         """f, for each equal part of the conditions."""
 
     @abstractmethod
-    def scale(self, z: Tensor) -> Tensor:
-        """(member, row), the size by which each row's error is judged."""
+    def floor(self, values: Floats) -> Floats:
+        """What is added to each row's own size to judge its error; both are (row, member)."""
 
     @abstractmethod
-    def sides(self, conditions: Conditions, rows: Tensor) -> Tensor:
-        """(member, kink), the side on which z is of each kink that makes f jump."""
+    def sides(self, conditions: Conditions, values: Tensor) -> Tensor:
+        """(member, kink), the side on which those are of each kink that makes f jump."""
+
+    def scale(self, z: Tensor) -> Tensor:
+        """(member, row), the size by which each row's error is judged."""
+        return z.abs().sum(2) + z.new_tensor(self.floor(z[..., 0].numpy(force=True).T).T)
 
     @cached_property
     def kinked(self) -> bool:
@@ -50,7 +63,7 @@ class NonlinearSystem(System):
         return self._in_columns(conditions)(z)
 
     def _in_columns(self, conditions: Conditions) -> Field:
-        (field,) = self.fields(conditions)
+        (field,) = self.fields(conditions, 1)
         return lambda z: from_rows(field(as_rows(z, len(self.problem.free))), z.shape[2])
 
     def settle(self, drive: Drive, start: Tensor) -> Tensor:
@@ -123,53 +136,48 @@ class NonlinearLeg(Leg):
             own = zip(times, (each.fences for each in drive.landmarks), strict=True)
             stops = filled([np.union1d(t, f[(f > t[0]) & (f < t[-1])]) for t, f in own])
         jumps, path, pace = Jumps(drive, self.system.slope), [z], np.inf
-        opening = np.arange(len(z)), drive.spans[:, 0]
-        steady = [] if drive.varies else self.system.fields(drive.at(*opening))
         for begin, end in zip(stops.T[:-1], stops.T[1:], strict=True):
             z = z.clone()
             jumps.apply(z, begin - drive.spans[:, 0])
-            z, pace = self._advance(z, begin, end, pace, steady, passed)
+            z, pace = self._advance(z, begin, end, pace, passed)
             path.append(z)
-        column = np.stack(list(map(np.searchsorted, stops, times)))
+        column = torch.searchsorted(*(torch.from_numpy(each.copy()) for each in (stops, times)))
         return torch.stack(path, 1)[np.arange(len(z))[:, None], column]
 
+    def _stages(self, begin: Floats, end: Floats, like: Tensor) -> Stages:
+        drive, system, span = self.drive, self.system, end - begin
+        margin, length = np.minimum(drive.nudge, span / 2), like.new_tensor(span)
+
+        def conditions(u: Floats) -> Conditions:
+            times = (begin + span * u[:, None]).clip(begin + margin, end - margin)
+            return drive.at(np.tile(np.arange(len(span)), len(u)), times.ravel())
+
+        return stages_of(system.routine, system.fields, conditions, length, drive.varies)
+
     def _advance(
-        self,
-        z: Tensor,
-        begin: Floats,
-        end: Floats,
-        pace: float,
-        steady: list[Field],
-        passed: list[Floats] | None,
+        self, z: Tensor, begin: Floats, end: Floats, pace: float, passed: list[Floats] | None
     ) -> tuple[Tensor, float]:
         """Z at the end, and the time that the next step may take."""
         drive, system, members, span = self.drive, self.system, np.arange(len(z)), end - begin
         margin, longest = np.minimum(drive.nudge, span / 2), span.max()
-        tolerance = 0.1 * system.problem.method.tolerance
         if not longest:
             return z, pace
-
-        def fields(u: Floats) -> list[Field]:
-            if steady:
-                return steady * len(u)
-            times = (begin + span * u[:, None]).clip(begin + margin, end - margin)
-            return system.fields(drive.at(np.tile(members, len(u)), times.ravel()), len(u))
-
-        def scale(rows: Tensor) -> Tensor:
-            return system.scale(from_rows(rows, z.shape[2])).T
-
         solver = DormandPrince(
-            fields, z.new_tensor(span), scale, tolerance, system.kinked, guarded=z.requires_grad
+            self._stages(begin, end, z),
+            system.floor,
+            0.1 * system.problem.method.tolerance,
+            system.kinked,
+            guarded=z.requires_grad,
         )
         first = pace / longest if pace < np.inf else 0.01
-        rows = as_rows(z, len(system.problem.free))
+        y = z[..., : 1 + len(system.problem.free)].permute(1, 2, 0)
         derived = system.kinked and (z.requires_grad or system.problem.free)
-        side = system.sides(drive.at(members, begin + margin), rows) if derived else None
+        side = system.sides(drive.at(members, begin + margin), y[:, 0]) if derived else None
         try:
-            for n, step in enumerate(solver.steps(rows, first)):
+            for n, step in enumerate(solver.steps(y, first)):
                 if side is not None:
                     side = self._same_side(
-                        side, step.y, np.minimum(begin + span * step.end, end - margin)
+                        side, step.y[:, 0], np.minimum(begin + span * step.end, end - margin)
                     )
                 if passed is not None and n % _PANEL == 0:
                     passed.append(begin + span * step.begin)
@@ -182,12 +190,13 @@ class NonlinearLeg(Leg):
                 f"{drive.problem.batch.describe(sample)}. They blow up there, or are stiff. Use "
                 "another method, or replace the fastest reactions by their equilibrium."
             ) from None
-        return from_rows(step.y, z.shape[2]), step.pace * longest
+        after = torch.nn.functional.pad(step.y.permute(2, 0, 1), (0, z.shape[2] - y.shape[1]))
+        return after, step.pace * longest
 
-    def _same_side(self, before: Tensor, rows: Tensor, times: Floats) -> Tensor:
+    def _same_side(self, before: Tensor, values: Tensor, times: Floats) -> Tensor:
         """Where f jumps, the derivatives would miss how the time of the crossing moves."""
         drive = self.drive
-        now = self.system.sides(drive.at(np.arange(len(times)), times), rows)
+        now = self.system.sides(drive.at(np.arange(len(times)), times), values)
         for member in (now * before < 0).any(1).nonzero()[:1, 0].tolist():
             raise LimitError(
                 f"a mean crosses the kink of a min, max or abs at t = {times[member]:.6g} "

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fsptorch.engine.devices import Budget
+from fsptorch.engine.kernels import KernelName
 from fsptorch.engine.operator import padded
 from fsptorch.errors import InputError, LimitError
 from fsptorch.model.batch import Batch
@@ -27,10 +28,16 @@ class Method:
     memory: float | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        if not 1e-10 <= as_number(self.tolerance, "tolerance") <= 1e-3:
+        object.__setattr__(self, "tolerance", as_number(self.tolerance, "tolerance"))
+        if not 1e-10 <= self.tolerance <= 1e-3:
             raise InputError(f"tolerance must be from 1e-10 to 1e-3, not {self.tolerance:g}.")
         if self.memory is not None:
-            as_whole(self.memory, "memory, in bytes,", 10**6)
+            object.__setattr__(self, "memory", as_whole(self.memory, "memory, in bytes,", 10**6))
+
+    @property
+    def body(self) -> KernelName:
+        """Of the inner loops."""
+        return "auto"
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,12 @@ class Setup:
     def width(self) -> int:
         """The columns of z: the values, their derivatives, and padding."""
         return padded(1 + len(self.free))
+
+    @property
+    def traces(self) -> bool:
+        """Whether nonlinear ODEs run as instructions. A user's function could hide a step."""
+        on_cpu = self.batch.values.device.type == "cpu"
+        return on_cpu and self.method.body != "torch" and not self.model.functions
 
     def members(self, rows: int) -> int:
         """How many members with that many rows to integrate together."""

@@ -1,6 +1,5 @@
 """A model's ODEs under one experiment, with their sensitivities."""
 
-import cmath
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
@@ -9,16 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsptorch.dynamics.jets import Conditions, Scope, without_nan_gradient
+from fsptorch.dynamics.jets import Conditions, Scope
 from fsptorch.dynamics.landmarks import JUMP, PRECISION, Watch, scan
+from fsptorch.dynamics.odes import Odes
 from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.turns import has_kinks, show_turns
-from fsptorch.engine.dormand_prince import DormandPrince, Field
-from fsptorch.engine.duals import apply, as_rows, chain_rule, from_rows, magnitude
+from fsptorch.engine.dormand_prince import DormandPrince
 from fsptorch.engine.integrator import Stalled
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import InputError, LimitError
-from fsptorch.model.expression import Apply
 from fsptorch.protocol.experiment import Experiment
 from fsptorch.protocol.signals import Curve
 
@@ -44,6 +42,7 @@ class Upstream:
     def __init__(self, problem: Setup, experiment: Experiment, samples: Ints) -> None:
         self.problem, self.experiment, self.samples = problem, experiment, samples
         self.model, self.like = problem.model, problem.batch.values.detach()
+        self._odes = Odes(problem)
         self._size = self.like.new_ones(len(self.model.odes), len(samples))
         self._tolerance = max(1e-3 * problem.method.tolerance, _FINEST)
         # `pull` must take the same steps, so whether a gradient may come has to be known now.
@@ -216,23 +215,6 @@ class Upstream:
             )
         return found.fences
 
-    def _rates(self, scope: Mapping[str, Tensor], y: Tensor) -> Tensor:
-        """dy/dt. It is taken again with care after a pole, or a root of what is barely negative."""
-        found = self._evaluate(scope, y, apply)
-        if cmath.isfinite(found.detach().sum().item()):
-            return found
-        dipped = (y.real < 0) & (y.real > -self._tolerance * self._size[:, None])
-        return self._evaluate(scope, y.masked_fill(dipped, 0), chain_rule)
-
-    def _evaluate(self, scope: Mapping[str, Tensor], y: Tensor, way: Apply) -> Tensor:
-        odes = self.model.odes
-        scope = {**scope, **dict(zip(odes, y.unbind(), strict=True))}
-        on_read = without_nan_gradient if torch.is_grad_enabled() else lambda value: value
-        rates = self.model.evaluate(list(odes.values()), scope, on_read, way)
-        return torch.stack(
-            [r if r.shape == y.shape[1:] else r + torch.zeros_like(y[0]) for r in rates]
-        )
-
     def _solve(
         self, pieces: Mapping[str, int], begin: Tensor, end: Tensor, y: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -241,31 +223,24 @@ class Upstream:
         margin = min(
             PRECISION * max(abs(begin.item()), abs(end.item())) / max(length.item(), 1e-300), 0.5
         )
-        others = y.new_zeros(len(y), len(model.inputs) + len(model.odes) + 1)
-        duals = Conditions(model, problem.batch, problem.free, self.samples, others).duals()
-        scope = {name: duals[name][..., 0] for name in model.parameters}
+        bands = self._tolerance * self._size.T
 
-        def fields(u: Floats) -> list[Field]:
-            t = begin + length * y.new_tensor(u.clip(margin, 1 - margin))
-            inputs = self.experiment.input_values(model, pieces, t[:, None])
-            return [
-                partial(self._rates, scope | dict(zip(model.inputs, levels, strict=True)))
-                for levels in inputs[..., None]
-            ]
+        def conditions(u: Floats) -> Conditions:
+            t = (begin + length * y.new_tensor(u.clip(margin, 1 - margin)))[:, None]
+            levels = self.experiment.input_values(model, pieces, t)
+            return self._odes.conditions(self.samples, levels, bands)
 
-        steady = [] if self.experiment.varies(model, pieces) else fields(np.zeros(1))
+        varies, floor = self.experiment.varies(model, pieces), 1e-4 * self._size.numpy(force=True)
         solver = DormandPrince(
-            (lambda u: steady * len(u)) if steady else fields,
-            length,
-            lambda rows: magnitude(rows) + 1e-4 * self._size,
+            self._odes.stages(conditions, length.expand(len(y)), varies),
+            lambda _: floor,
             self._tolerance,
             self._kinked,
             curves=True,
             guarded=self._guarded,
         )
         try:
-            steps = solver.steps(as_rows(y, len(problem.free)), 0.05 if length else 1.0)
-            begins, ends, _, _, curves = zip(*steps, strict=True)
+            steps = list(solver.steps(y.permute(1, 2, 0), 0.05 if length else 1.0))
         except Stalled as stalled:
             reached = begin + length * stalled.reached
             raise LimitError(
@@ -273,8 +248,8 @@ class Upstream:
                 f"{problem.batch.describe(self.samples[stalled.member])}. They blow up there, or "
                 "are stiff: replace a fast one by its equilibrium, as a definition."
             ) from None
-        times = begin + length * y.new_tensor([begins, ends])
-        return times[0], times[1], from_rows(torch.stack(curves), y.shape[2])
+        times = begin + length * y.new_tensor([(step.begin, step.end) for step in steps]).T
+        return times[0], times[1], torch.stack([step.curve.permute(0, 3, 1, 2) for step in steps])
 
     def _settle(self, y: Tensor) -> Tensor:
         """The limit with the inputs at rest."""

@@ -44,12 +44,6 @@ def from_rows(rows: Tensor, width: int) -> Tensor:
     return as_columns(rows.movedim(-2, 0).mT, width)
 
 
-def magnitude(rows: Tensor) -> Tensor:
-    """(..., member), the summed sizes of a value and its derivatives."""
-    size = rows.real[..., 0, :].abs()
-    return size.add(rows.imag.abs().sum(-2), alpha=1 / EPSILON) if rows.is_complex() else size
-
-
 def _is_dual(value: Tensor | float) -> bool:
     return isinstance(value, Tensor) and value.is_complex()
 

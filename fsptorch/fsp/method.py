@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from fsptorch.dynamics.setup import Method
 from fsptorch.engine.automatic import Automatic
 from fsptorch.engine.integrator import Integrator
+from fsptorch.engine.kernels import KernelName, UsesKernel
 from fsptorch.errors import InputError
 from fsptorch.model.values import as_whole
 
@@ -33,3 +34,8 @@ class FSP(Method):
             )
         object.__setattr__(self, "max_states", as_whole(self.max_states, "max_states", 1))
         as_whole(self.max_work, "max_work", 1)
+
+    @property
+    def body(self) -> KernelName:
+        """Of the inner loops."""
+        return self.integrator.kernel if isinstance(self.integrator, UsesKernel) else "auto"

@@ -10,17 +10,19 @@ The LNA keeps, in each equation, only the terms of leading order in the size of 
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fsptorch.dynamics.drive import Drive
-from fsptorch.dynamics.jets import Conditions
+from fsptorch.dynamics.jets import Conditions, Scope
 from fsptorch.dynamics.landmarks import KINK, Watch
 from fsptorch.dynamics.nonlinear import NonlinearSystem
 from fsptorch.dynamics.setup import Setup
-from fsptorch.engine.dormand_prince import Field
+from fsptorch.dynamics.stepping import routine_of
 from fsptorch.engine.duals import as_columns, as_duals, as_rows
-from fsptorch.engine.operator import Ints
+from fsptorch.engine.operator import Floats, Ints
+from fsptorch.engine.stages import Field
 from fsptorch.moments.channels import Channels, check_size
 from fsptorch.moments.closure import Lognormal, Normal
 from fsptorch.moments.equations import FLOOR, Equations
@@ -66,7 +68,7 @@ class Central(Equations, NonlinearSystem):
         self.size = int((basis.degrees <= self._order).sum())
         self._closure = (Lognormal if method.closure == "lognormal" else Normal)(basis, self._order)
         self._view = self.like.new_tensor(as_matrix(self.views, basis))
-        self._exponents = self.like.new_tensor(list(basis)[: self.size])[:, channels.followed]
+        self._exponents = np.array(list(basis)[: self.size])[:, channels.followed] / 2
         self._squares = [
             basis.get(plus(channels.units[i], channels.units[i]), 0) for i in channels.followed
         ]
@@ -84,6 +86,12 @@ class Central(Equations, NonlinearSystem):
             Products(each, self.size, self.like) for each in (gains, drifts)
         )
         self._program = self._expansion(keys)
+        self.routine, self._means = None, slice(1, 1 + len(channels.followed))
+        if problem.traces:
+            means = range(self.size)[self._means]
+            self.routine = routine_of(
+                problem.model, problem.free, self._of_one, self.size, means, upstream=True
+            )
 
     def _expansion(self, keys: list[tuple[int, Power]]) -> Program:
         """The coefficients a_γ of those channels, from the conditions and the means."""
@@ -121,29 +129,37 @@ class Central(Equations, NonlinearSystem):
         rest = rows.new_zeros(len(self._basis) - self.size, *rows.shape[1:])
         return self._closure(torch.cat([rows, rest]).movedim(0, -1)).movedim(-1, 0)
 
-    def fields(self, conditions: Conditions, parts: int = 1) -> list[Field]:
+    def fields(self, conditions: Conditions, parts: int) -> list[Field]:
         """f, for each equal part of the conditions."""
         given = {name: value[..., 0] for name, value in conditions.duals().items()}
         free = len(self.problem.free)
         zero = as_duals(self.like.new_zeros(len(conditions.sample), 1 + free), free)
         return [partial(self._field, each) for each in self._program.bound(given, zero, parts)]
 
+    def _of_one(self, scope: Scope, rows: Tensor) -> Tensor:
+        """F for one member, without derivatives."""
+        (coefficients,) = self._program.bound(scope, torch.zeros_like(rows[0]), 1)
+        return self._slopes(coefficients(*rows[self._means]), rows)
+
     def _field(self, coefficients: Callable[..., Tensor], rows: Tensor) -> Tensor:
-        means = rows[1 : 1 + len(self.channels.followed)]
+        means = rows[self._means]
         means = means + (-means.real).relu()  # A trial step may overshoot zero.
+        return self._slopes(coefficients(*means), rows)
+
+    def _slopes(self, coefficients: Tensor, rows: Tensor) -> Tensor:
         moments = self._extended(rows)
-        gains = self._gains(coefficients(*means.unbind()), moments)
+        gains = self._gains(coefficients, moments)
         return gains + self._drifts(gains, moments) if len(self._drifts.left) else gains
 
     @torch.no_grad()
-    def sides(self, conditions: Conditions, rows: Tensor) -> Tensor:
+    def sides(self, conditions: Conditions, values: Tensor) -> Tensor:
         """Those of the rates, at the means. A kink that reads no count makes no jump."""
         model, scope = self.problem.model, dict(conditions.scope)
-        watch = Watch(rows.shape[-1])
+        watch = Watch(values.shape[1])
         scope |= dict.fromkeys(model.variables, 0 * scope["t"])
         for row, i in enumerate(self.channels.followed, 1):
             name = model.variables[i]
-            scope[name] = rows[row, 0].real[:, None].repeat(1, 2)  # Its readers are then 2 wide.
+            scope[name] = values[row, :, None].repeat(1, 2)  # Its readers are then 2 wide.
             if name in model.extrinsic:  # Its row is relative to its mean.
                 scope[name] *= model.evaluate(model.extrinsic[name].formulas[:1], scope)[0]
         with watch:
@@ -151,10 +167,10 @@ class Central(Equations, NonlinearSystem):
         parts = [part for part, kind, _ in watch.parts if kind == KINK and part.shape[1] == 2]
         return torch.cat([0 * scope["t"], *(part[:, :1].sign() for part in parts)], 1)
 
-    def scale(self, z: Tensor) -> Tensor:
-        """Each moment's own size, and that of the deviations in it."""
-        deviations = z[:, self._squares, 0].abs().clamp_min(FLOOR).log() / 2
-        return z.abs().sum(2) + (deviations @ self._exponents.T).exp() + FLOOR
+    def floor(self, values: Floats) -> Floats:
+        """The size of the deviations in each moment."""
+        variances = np.maximum(np.abs(values[self._squares]), FLOOR)
+        return np.exp(self._exponents @ np.log(variances)) + FLOOR
 
     def _flawed(self, z: Tensor) -> Tensor:
         rows = [*range(1, 1 + len(self.channels.followed)), *self._squares]

@@ -19,7 +19,6 @@ from fsptorch.dynamics.linear import LinearSystem
 from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.dense import RowByRow
 from fsptorch.engine.duals import as_columns, as_duals
-from fsptorch.engine.kernels import KernelName
 from fsptorch.engine.operator import Floats, Ints, Mask, Operator, reachable
 from fsptorch.engine.rest import Unbounded, limit
 from fsptorch.errors import ModelError
@@ -32,29 +31,20 @@ from fsptorch.moments.symmetry import Row, representatives
 class Closed(Equations, LinearSystem):
     """Only the moments that the observed ones need.
 
-    Args:
-        kernel: The body of the inner loops.
-        duration: The longest time that it will run.
-
     Attributes:
+        duration: The longest time that it will run.
         rows: The number of each unknown. The first is the constant 1.
         view: (power seen, row), the observed moments in terms of them.
         raw: Whether they are raw moments.
     """
 
-    def __init__(
-        self,
-        problem: Setup,
-        channels: Channels,
-        matrix: Ints,
-        order: int,
-        kernel: KernelName,
-        duration: float,
-    ) -> None:
+    duration: float
+
+    def __init__(self, problem: Setup, channels: Channels, matrix: Ints, order: int) -> None:
         super().__init__(problem, channels, matrix, order)
-        self.integrator = RowByRow(kernel)
+        self.integrator = RowByRow(problem.method.body)
         self.tolerance = max(1e-5 * problem.method.tolerance, 1e-13)
-        self.raw, self._slowest = not channels.affine, 1 / max(duration, 1e-30)
+        self.raw = not channels.affine
         keys = [(c, gamma) for c, powers in enumerate(channels.powers) for gamma in powers or ()]
         self._coefficients = {key: number for number, key in enumerate(keys)}
         equations: dict[Power, Row] = {}
@@ -154,7 +144,7 @@ class Closed(Equations, LinearSystem):
             )
             lo, hi = -2 * np.abs(means).max(1), means.real.max(1)
             hi = np.where(hi > -1e-13 * lo, hi, 0)
-        return np.stack([np.minimum(lo, -self._slowest), hi])
+        return np.stack([np.minimum(lo, -1 / max(self.duration, 1e-30)), hi])
 
     def start(self, drive: Drive) -> Tensor:
         """Z at the model's start."""

@@ -42,6 +42,11 @@ class MomentMethod(Method):
                 )
 
     @property
+    def body(self) -> KernelName:
+        """Of the inner loops."""
+        return self.kernel
+
+    @property
     def needs(self) -> int:
         """The highest order of moment in its Fisher matrix."""
         return 2

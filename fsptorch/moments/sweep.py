@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from math import comb
 
 import numpy as np
@@ -18,8 +18,9 @@ from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import parallel_map
 from fsptorch.errors import LimitError, UnsuitedError
 from fsptorch.moments.central import Central
-from fsptorch.moments.channels import Channels, check_size
-from fsptorch.moments.closed import Cancellation, Closed
+from fsptorch.moments.channels import check_size
+from fsptorch.moments.closed import Cancellation
+from fsptorch.moments.derivation import Derivation
 from fsptorch.moments.equations import Equations
 from fsptorch.moments.method import MomentMethod
 from fsptorch.protocol.experiment import Experiment
@@ -45,18 +46,14 @@ class Solver:
             raise UnsuitedError("moments cannot follow an event that sets a species. Use ft.FSP().")
         self.method, self.tree = problem.method, Tree(problem.model, experiments)
         check_size(comb(len(matrix) + order, order))
-        like = problem.batch.values.new_zeros(0)
-        highest = max(order, self.method.order or 0, self.method.needs)
-        self._channels = partial(Channels, problem.model, matrix, highest, like)
-        channels = self._channels(True)
-        channels = self._channels(False) if channels.unclosed and channels.replaced else channels
+        self._matrix, self._order, self._thorough = matrix, order, thorough
+        self._channels = channels = Derivation.of(problem, matrix, order).channels
         if channels.unclosed and not (self.method.closure or self.method.linearised):
             raise UnsuitedError(
                 f"the moment equations do not close: {channels.unclosed}. Name an approximation, "
                 f'as in {type(self.method).__name__}(closure="normal") or "lognormal", '
                 "or use LNA() or FSP()."
             )
-        self._arguments, self._thorough = (channels, matrix, order), thorough
         self._linear = (
             channels.affine and order == 2 if self.method.linearised else not channels.unclosed
         )
@@ -66,22 +63,21 @@ class Solver:
     @cached_property
     def _halves(self) -> list[Equations]:
         """Only means and covariances need derivatives, and they do not depend on higher orders."""
-        problem, (channels, matrix, order) = self.equations.problem, self._arguments
-        if self._thorough or not (self._linear and channels.affine and problem.free and order > 2):
+        problem, plain = self.equations.problem, self._linear and self._channels.affine
+        if self._thorough or not (plain and problem.free and self._order > 2):
             return []
-        low = Closed(problem, channels, matrix, 2, self.method.kernel, self.tree.duration)
+        low = Derivation.of(problem, self._matrix, 2).closed(problem, self.tree.duration)
         return [low, self.system(replace(problem, free=()))]
 
     def system(self, problem: Setup) -> Equations:
         """The equations at that problem's parameters."""
         if self._linear:
-            return Closed(problem, *self._arguments, self.method.kernel, self.tree.duration)
+            derivation = Derivation.of(problem, self._matrix, self._order)
+            return derivation.closed(problem, self.tree.duration)
         return self._central(problem)
 
     def _central(self, problem: Setup) -> Central:
-        channels = self._arguments[0]
-        channels = self._channels(False) if channels.replaced else channels
-        return Central(problem, channels, *self._arguments[1:], self.method)
+        return Derivation.of(problem, self._matrix, self._order).central(problem)
 
     @torch.no_grad()
     def run(self, store: Callable[[Ints, Tensor], None], listeners: Listeners) -> None:
@@ -90,7 +86,7 @@ class Solver:
         count, workers = len(problem.batch), problem.budget.workers
         held = self.equations.size * self.tree.breadth * -(-self.tree.stops // 24)
         size = problem.members(max(held, len(self.equations.seen) * self.tree.size // 24, 20))
-        workers = workers if self._linear else 1  # Else Python's lock is what takes the time.
+        workers = workers if self._linear else 1  # Else the steps share out their own work.
         parts = max(-(-count // size), min(workers * crew.size, -(-count // 64)))
         groups = crew.begin(problem.job(self.tree), np.array_split(np.arange(count), parts))
         done = np.cumsum([len(group) for group in groups])

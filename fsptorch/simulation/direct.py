@@ -9,21 +9,22 @@ from typing import Any
 import numba
 import numpy as np
 
+from fsptorch.engine.compiled import fused, uncounted
 from fsptorch.engine.operator import Floats, Ints
+from fsptorch.engine.scalar.elementary import logarithm
+from fsptorch.engine.scalar.interpreter import run
 
 LANES = 128
+_LIKE = (0,) * LANES
 BUSY, DONE, BAD_RATE, NEGATIVE = range(4)
-_REMEMBERED = 17  # The first costly instruction code.
-_MEMORY = 2048
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_compiled = numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})
 
 
-def workspace(code: Ints, registers: int, reactions: int) -> tuple[Any, ...]:
+def workspace(registers: int, reactions: int) -> tuple[Any, ...]:
     """What `advance` keeps between calls."""
     values, clocks = np.zeros((2, registers, LANES)), np.zeros((6 + 2 * reactions, LANES))
     places, streams = np.full((2, LANES), -1, np.int64), np.zeros(LANES, np.uint64)
-    return values, clocks, places, streams, np.full((len(code), _MEMORY, 3), np.nan)
+    return values, clocks, places, streams
 
 
 @numba.njit(inline="always")
@@ -40,96 +41,12 @@ def _uniform(state: Any) -> float:
     return (np.int64(_mixed(state) >> np.uint64(12)) + 0.5) * 2.0**-52
 
 
-@numba.njit(inline="always")
-def _logarithm(x: float) -> float:
-    """To 1e-13. The library's is a call, which would stop the loop from being vectorised."""
-    bits = np.float64(x).view(np.int64)
-    power = (bits - 0x3FE6A09E667F3BCD) >> 52
-    near_one = np.int64(bits - (power << 52)).view(np.float64)
-    s = (near_one - 1) / (near_one + 1)
-    q = s * s
-    series = 1 / 7 + q * (1 / 9 + q * (1 / 11 + q * (1 / 13 + q / 15)))
-    return power * 0.6931471805599453 + 2 * s * (1 + q * (1 / 3 + q * (1 / 5 + q * series)))
+@uncounted
+def _run(code: Ints, registers: Floats) -> None:
+    run(code, registers, _LIKE, LANES)
 
 
-@_compiled
-def _costly(kind: int, a: float, b: float) -> float:
-    """The kind counts from the power."""
-    if kind == 0:
-        return a**b
-    if kind == 1:
-        return np.exp(a)
-    if kind == 2:
-        return np.log(a)
-    if kind == 3:
-        return np.log2(a)
-    if kind == 4:
-        return np.log10(a)
-    if kind == 5:
-        return np.sin(a)
-    if kind == 6:
-        return np.cos(a)
-    return np.tanh(a)
-
-
-@_compiled
-def _run(code: Ints, registers: Floats, memory: Floats) -> None:
-    """The codes are places in `program.FUNCTIONS`."""
-    for n in range(len(code)):
-        kind, out = code[n, 0], registers[code[n, 1]]
-        a, b, c = registers[code[n, 2]], registers[code[n, 3]], registers[code[n, 4]]
-        if kind >= _REMEMBERED:  # Counts take few values, so the same arguments keep coming.
-            for i in range(LANES):
-                key = np.float64(a[i]).view(np.uint64) + (
-                    np.float64(b[i]).view(np.uint64) >> np.uint64(7)
-                )
-                at = (key * _GOLDEN) >> np.uint64(53)
-                if memory[n, at, 0] != a[i] or memory[n, at, 1] != b[i]:
-                    memory[n, at, 0], memory[n, at, 1] = a[i], b[i]
-                    memory[n, at, 2] = _costly(kind - _REMEMBERED, a[i], b[i])
-                out[i] = memory[n, at, 2]
-        elif kind == 2:
-            for i in range(LANES):
-                out[i] = a[i] * b[i]
-        elif kind < 2:
-            for i in range(LANES):
-                out[i] = a[i] + (1 - 2 * kind) * b[i]
-        elif kind == 3:
-            for i in range(LANES):
-                out[i] = a[i] / b[i]
-        else:
-            for i in range(LANES):
-                out[i] = _simple(kind, a[i], b[i], c[i])
-
-
-@numba.njit(inline="always")
-def _simple(kind: int, a: float, b: float, c: float) -> float:
-    if kind < 8:
-        return (
-            -a
-            if kind == 4
-            else a
-            if kind == 5
-            else np.minimum(a, b)
-            if kind == 6
-            else np.maximum(a, b)
-        )
-    if kind < 12:
-        return (
-            abs(a)
-            if kind == 8
-            else np.floor(a)
-            if kind == 9
-            else np.ceil(a)
-            if kind == 10
-            else np.sqrt(a)
-        )
-    if kind == 16:
-        return a if b != 0 else c
-    return 1.0 * (a < b if kind == 12 else a <= b if kind == 13 else (a == b) == (kind == 14))
-
-
-@_compiled
+@fused
 def advance(model: Any, timeline: Any, paths: Any, space: Any, queue: Ints, turns: int) -> Any:
     """Take that many turns, or fewer. Gives a status, and for a fault its lane and its reaction.
 
@@ -144,7 +61,7 @@ def advance(model: Any, timeline: Any, paths: Any, space: Any, queue: Ints, turn
         turns: Each gives every lane one event, or takes it to the end of its span.
     """
     code, _, rate, _, changes, _ = model
-    values, clocks, places, streams, memory = space
+    values, clocks, places, streams = space
     count, varies = len(rate), timeline[2]
     clock, begin, end, total, other, target = (
         clocks[0],
@@ -168,7 +85,7 @@ def advance(model: Any, timeline: Any, paths: Any, space: Any, queue: Ints, turn
         if ended and not _next_spans(model, timeline, paths, space, queue):
             return DONE, 0, 0
         for side in range(1 + varies):
-            _run(code, values[side], memory)
+            _run(code, values[side])
         faults = 0
         for side in range(1 + varies):
             own = other if side else total
@@ -186,7 +103,7 @@ def advance(model: Any, timeline: Any, paths: Any, space: Any, queue: Ints, turn
             total[i] = max(total[i], other[i])
         for i in range(LANES):
             streams[i] += _GOLDEN + _GOLDEN
-            later = clock[i] - _logarithm(_uniform(streams[i])) / total[i]
+            later = clock[i] - logarithm(_uniform(streams[i])) / total[i]
             happens = later < end[i]
             clock[i] = later if happens else end[i] if places[0, i] >= 0 else 0.0
             happens &= places[0, i] >= 0
@@ -219,7 +136,7 @@ def advance(model: Any, timeline: Any, paths: Any, space: Any, queue: Ints, turn
     return BUSY, 0, 0
 
 
-@_compiled
+@fused
 def _burst(model: Any, registers: Floats, fired: Floats, streams: Any) -> None:
     for r in range(len(fired)):
         for i in range(LANES if model[3][r] >= 0 else 0):
@@ -229,12 +146,12 @@ def _burst(model: Any, registers: Floats, fired: Floats, streams: Any) -> None:
                 registers[model[5][r], i] += np.floor(size)
 
 
-@_compiled
+@fused
 def _next_spans(model: Any, timeline: Any, paths: Any, space: Any, queue: Ints) -> bool:
     """Move each lane that has reached the end of its span on. Gives whether any has work left."""
     edges, coefficients, _, output, first, last = timeline
     sample, seeds, counts, extrinsic, results = paths
-    values, clocks, places, streams, _ = space
+    values, clocks, places, streams = space
     species, busy = counts.shape[1], False
     for i in range(LANES):
         while clocks[0, i] >= clocks[2, i]:

@@ -151,8 +151,8 @@ class _Run:
         network = program.code, slots, program.rates, program.bursts, changes, burst
         varies = not np.array_equal(values[:, :, 0], values[:, :, 1], equal_nan=True)
         timeline = self.timeline.edges, np.array(values, order="C"), varies, output, first, last
-        space = direct.workspace(program.code, program.size, len(model.reactions))
-        _, clocks, places, _, _ = space
+        space = direct.workspace(program.size, len(model.reactions))
+        _, clocks, places, _ = space
         status = direct.BUSY
         before = np.full((2, direct.LANES), -2.0)
         spent = np.zeros(direct.LANES)
@@ -191,7 +191,7 @@ class _Run:
         )
 
     def _where(self, space: tuple[Any, ...], lane: int) -> str:
-        registers, clocks, places, _, _ = space
+        registers, clocks, places, _ = space
         counts = zip(self.setup.model.species, registers[0, :, lane], strict=False)
         member = self.setup.batch.describe(self.samples[self.paths[0][places[0, lane]]])
         state = ", ".join(f"{name} = {count:g}" for name, count in counts)

@@ -7,7 +7,17 @@ import numpy as np
 
 from fsptorch.engine.compiled import compiled, uncounted
 from fsptorch.engine.kernels.band import LANES, ONE, factorise, solve
-from fsptorch.engine.kernels.lanes import add, at_least, fma, load, multiply, splat, store, total
+from fsptorch.engine.kernels.lanes import (
+    add,
+    aligned,
+    at_least,
+    fma,
+    load,
+    multiply,
+    splat,
+    store,
+    total,
+)
 from fsptorch.engine.operator import Floats, Ints
 
 _BLOCK = ONE * 4  # Sensitivities are solved for four at a time.
@@ -103,10 +113,7 @@ def advance(
 
 @compiled
 def _aligned(count: int) -> Floats:
-    """That many vectors of zeros, none of which straddles two cache lines."""
-    room = np.zeros((count + 1) * LANES)
-    skip = (-np.int64(room.ctypes.data) // 8) % LANES
-    return room[skip : skip + count * LANES].reshape(count, LANES)
+    return aligned(count, LANES)
 
 
 @compiled

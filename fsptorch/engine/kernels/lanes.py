@@ -8,10 +8,14 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
+
+from fsptorch.engine.compiled import compiled
+from fsptorch.engine.operator import Floats
 
 _INT = ir.IntType(32)
 
@@ -131,6 +135,24 @@ def store(typing: Any, array: Any, row: Any, vector: Any) -> Any:
         builder.store(args[2], _row(context, builder, signature, args, vector), align=8)
 
     return types.void(array, row, vector), emit
+
+
+@intrinsic
+def store_at(typing: Any, array: Any, place: Any, vector: Any) -> Any:
+    """Overwrite the row that begins at that place in the flattened array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[2], _row(context, builder, signature, args, vector, 1), align=8)
+
+    return types.void(array, place, vector), emit
+
+
+@compiled
+def aligned(count: int, width: int) -> Floats:
+    """That many vectors of zeros, from the start of a cache line."""
+    room = np.zeros(count * width + 8)
+    skip = (-np.int64(room.ctypes.data) // 8) % 8
+    return room[skip : skip + count * width].reshape(count, width)
 
 
 @intrinsic

@@ -1,0 +1,60 @@
+"""The right-hand side of an ODE as instructions, with its sensitivities and its transpose."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from torch import Tensor
+
+from fsptorch.engine.scalar.listing import Listing
+from fsptorch.engine.scalar.terms import Op, Term, cotangents, needed, tangents
+from fsptorch.engine.scalar.tracing import Untraceable, trace
+
+_MOST_TERMS = 150_000  # Beyond them, writing takes longer than torch needs to solve.
+
+
+class Routine:
+    """length × f(y, values), and its derivatives in some directions.
+
+    Its moving inputs are y, (row, 1 + direction). Its fixed ones are the values, their
+    derivatives, and the length.
+
+    Args:
+        field: f, for one member, by torch operations.
+        rows: Of y.
+        values: How many.
+        seeds: For each direction, the values that have a derivative in it.
+        positive: The rows that are read as at least 0, which leaves their derivatives as they are.
+
+    Raises:
+        Untraceable: If f cannot be written down.
+    """
+
+    def __init__(
+        self,
+        field: Callable[[Tensor, Tensor], Tensor],
+        rows: int,
+        values: int,
+        seeds: Sequence[Sequence[int]],
+        positive: Sequence[int] = (),
+    ) -> None:
+        y = [[Term() for _ in range(1 + len(seeds))] for _ in range(rows)]
+        given, length = [Term() for _ in range(values)], Term()
+        slopes = [{given[i]: Term() for i in own} for own in seeds]
+        levels = [Term(Op.LIFT, row[0]) if i in positive else row[0] for i, row in enumerate(y)]
+        rates = trace(field, levels, given, most=_MOST_TERMS)
+        if len(needed(rates)) * (1 + 2 * len(seeds)) > _MOST_TERMS:
+            raise Untraceable("too long")
+        columns = [rates] + [
+            tangents(rates, own | {row[0]: row[c] for row in y}) for c, own in enumerate(slopes, 1)
+        ]
+        self._y = [term for row in y for term in row]
+        self._fixed = [*given, *(term for own in slopes for term in own.values()), length]
+        self._results = [length * each for row in zip(*columns, strict=True) for each in row]
+        self.forward = Listing.of(self._y, self._fixed, self._results)
+
+    @cached_property
+    def backward(self) -> Listing:
+        """From y and a weight for each result, the gradient in y and in the fixed inputs."""
+        weights = [Term() for _ in self._results]
+        slopes = cotangents(self._results, weights, [*self._y, *self._fixed])
+        return Listing.of([*self._y, *weights], self._fixed, slopes)
