@@ -96,6 +96,8 @@ class _Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if name == "_efficientzerotensor":  # Autograd's, with which torch would work on no data.
+            return torch.zeros(args[0], dtype=torch.float64, device="cpu")
         if name in _MOVES or not any(map(_has_terms, args)):
             return func(*args, **kwargs)
         values = [self.unboxed(a) if isinstance(a, Tensor) else a for a in args]
