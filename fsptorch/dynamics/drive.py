@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from fsptorch.dynamics.jets import Conditions, Scope
-from fsptorch.dynamics.landmarks import JUMP, PRECISION, Landmarks, Watch, scan
+from fsptorch.dynamics.landmarks import PRECISION, Landmarks, scan
 from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.upstream import Upstream
+from fsptorch.dynamics.watch import JUMP, Watch
 from fsptorch.engine.operator import Floats, Ints, Operator
 from fsptorch.engine.varying import Varying
 from fsptorch.errors import InputError, ModelError
@@ -32,10 +33,26 @@ class Exposure:
     end: float
     upstream: Upstream | None
 
+    def at(
+        self,
+        problem: Setup,
+        sample: Ints,
+        t: Tensor,
+        watch: Watch | None,
+        rows: Ints | slice | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The inputs, (row, input), and the upstream, (row, ode, 1 + free), at some times."""
+        inputs = self.experiment.input_values(problem.model, self.pieces, t[:, None], watch)
+        if rows is not None:
+            inputs, sample, t = inputs[rows], sample[rows], t[rows]
+        if self.upstream:
+            return inputs, self.upstream.at(sample, t)
+        return inputs, t.new_zeros(len(t), 0, 1 + len(problem.free))
+
     def kinks(self, samples: Ints) -> list[Floats]:
         """For each sample, those that its signals declare and those in its ODEs."""
         declared = self.experiment.kinks
-        if not self.upstream:
+        if not (self.upstream and any(map(len, self.upstream.kinks))):
             return [declared] * len(samples)
         rows = np.searchsorted(self.upstream.samples, samples)
         return [np.append(declared, self.upstream.kinks[row]) for row in rows]
@@ -93,17 +110,19 @@ class Drive:
         model, batch = self.problem.model, self.problem.batch
         t = times if isinstance(times, Tensor) else batch.values.new_tensor(times)
         kind, sample = matrix // len(self.samples), self.samples[matrix % len(self.samples)]
-        inputs = t.new_zeros(len(t), len(model.inputs))
-        upstream = t.new_zeros(len(t), len(model.odes), 1 + len(self.problem.free))
-        for number in np.unique(kind):
-            exposure, rows = self.exposures[number], np.flatnonzero(kind == number)
-            # A watch has to see every time, so that its parts line up.
-            seen = np.arange(len(t)) if watch else rows
-            values = exposure.experiment.input_values(model, exposure.pieces, t[seen, None], watch)
-            inputs[rows] = values[rows] if watch else values
-            if exposure.upstream:
-                upstream[rows] = exposure.upstream.at(sample[rows], t[rows])
-        given = torch.cat([inputs, upstream[..., 0], t[:, None]], 1)
+        numbers = np.flatnonzero(np.bincount(kind)).tolist()
+        if len(numbers) == 1:
+            inputs, upstream = self.exposures[numbers[0]].at(self.problem, sample, t, watch)
+        else:
+            inputs = t.new_zeros(len(t), len(model.inputs))
+            upstream = t.new_zeros(len(t), len(model.odes), 1 + len(self.problem.free))
+            for number in numbers:
+                rows = np.flatnonzero(kind == number)
+                # A watch has to see every time, so that its parts line up.
+                seen, own = (slice(None), rows) if watch else (rows, slice(None))
+                found = self.exposures[number].at(self.problem, sample[seen], t[seen], watch, own)
+                inputs[rows], upstream[rows] = found
+        given = torch.cat([inputs.T, upstream.select(2, 0).T, t[None]]).T
         return Conditions(model, batch, self.problem.free, sample, given, upstream[..., 1:])
 
     @cached_property
@@ -196,10 +215,11 @@ class Drive:
         """For a march in which each matrix has a member, whose clock runs from its origin."""
 
         def on_clocks(times: list[Floats]) -> Floats:
-            rows = np.full((len(origin), max(map(len, times))), np.inf)
-            for row, own, zero in zip(rows, times, origin, strict=True):
-                row[: len(own)] = np.sort(direction * (own - zero))
-            return rows
+            sizes = np.array([*map(len, times)])
+            rows = np.full((len(origin), sizes.max()), np.inf)
+            clocks = direction * (np.concatenate(times) - origin.repeat(sizes))
+            rows[np.arange(sizes.max()) < sizes[:, None]] = clocks
+            return np.sort(rows)
 
         def timed(function: Callable[[Ints, Conditions], Any]) -> Callable[[Ints, Floats], Any]:
             return torch.no_grad()(lambda m, t: function(m, self.at(m, origin[m] + direction * t)))

@@ -44,8 +44,10 @@ class Conditions:
 
     @cached_property
     def values(self) -> Tensor:
-        """(matrix, name)."""
-        return torch.cat([self.batch.values[self.sample], self.given], 1)
+        """(matrix, name). Each column is contiguous, since formulas read them apart."""
+        sample = torch.from_numpy(self.sample).to(self.given.device)
+        columns = self.batch.values.T
+        return torch.cat([columns.gather(1, sample.expand(len(columns), -1)), self.given.T]).T
 
     @cached_property
     def scope(self) -> Scope:

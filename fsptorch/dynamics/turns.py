@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fsptorch.dynamics.jets import Scope
-from fsptorch.dynamics.landmarks import SMOOTH, Watch
+from fsptorch.dynamics.watch import SMOOTH, Watch
 from fsptorch.model.expression import Expression
 from fsptorch.model.functions import Function
 from fsptorch.model.network import Model

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from fsptorch.dynamics.jets import Conditions, Scope
-from fsptorch.dynamics.landmarks import JUMP, PRECISION, Watch, scan
+from fsptorch.dynamics.landmarks import PRECISION, scan
 from fsptorch.dynamics.odes import Odes
 from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.turns import has_kinks, show_turns
+from fsptorch.dynamics.watch import JUMP, Watch
+from fsptorch.engine.curves import evaluate
 from fsptorch.engine.dormand_prince import DormandPrince
 from fsptorch.engine.integrator import Stalled
 from fsptorch.engine.operator import Floats, Ints
@@ -42,7 +44,8 @@ class Upstream:
     def __init__(self, problem: Setup, experiment: Experiment, samples: Ints) -> None:
         self.problem, self.experiment, self.samples = problem, experiment, samples
         self.model, self.like = problem.model, problem.batch.values.detach()
-        self._odes = Odes(problem)
+        self._odes, self._rows = Odes(problem), np.zeros(samples[-1] + 1, np.int64)
+        self._rows[samples] = np.arange(len(samples))
         self._size = self.like.new_ones(len(self.model.odes), len(samples))
         self._tolerance = max(1e-3 * problem.method.tolerance, _FINEST)
         # `pull` must take the same steps, so whether a gradient may come has to be known now.
@@ -154,16 +157,11 @@ class Upstream:
 
     def at(self, sample: Ints, t: Tensor) -> Tensor:
         """(n, ode, 1 + free), for samples and times (n,)."""
-        begins, ends, curves = self.knots
-        i = torch.bucketize(t.detach().contiguous(), begins[1:].detach(), right=True)
-        x = ((t - begins[i]) / (ends - begins).clamp_min(1e-300)[i]).clamp(-1, 2)[:, None, None]
-        count, flat, shares = len(self.samples), curves.flatten(0, 2), (x, 1 - x)
-        own = i.new_tensor(np.searchsorted(self.samples, sample))
-        place = 8 * count * i + own
-        value = flat[7 * count :].index_select(0, place)
-        for n in reversed(range(7)):
-            value = flat[n * count :].index_select(0, place).addcmul_(shares[n % 2], value)
-        level = value.detach()[..., 0]
+        (begins, ends, curves), own = self.knots, self._rows[sample]
+        value = evaluate(begins, ends, curves, own, t)
+        level = value.detach().select(2, 0)
+        if float(level.min()) >= 0:
+            return value
         value[..., 0] -= (2 * level).where((level < 0) & (level > -self._noise[own]), 0)
         return value
 

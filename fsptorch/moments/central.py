@@ -16,10 +16,10 @@ from torch import Tensor
 
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions, Scope
-from fsptorch.dynamics.landmarks import KINK, Watch
 from fsptorch.dynamics.nonlinear import NonlinearSystem
 from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.stepping import routine_of
+from fsptorch.dynamics.watch import KINK, Watch
 from fsptorch.engine.duals import as_columns, as_duals, as_rows
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.stages import Field

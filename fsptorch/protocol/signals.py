@@ -53,7 +53,10 @@ class Signal:
 
     def level(self, piece: int, t: Tensor, resting: float) -> Tensor:
         """The piece's value at the times t, differentiable in the signal's variables."""
-        return self._level(piece - 1, t, resting) if piece else torch.full_like(t, resting)
+        key, fixed = self.key(piece, resting), all(v.source is None for v in self.variables)
+        if isinstance(key, float) and (fixed or not piece):
+            return torch.full_like(t, key)
+        return self._level(piece - 1, t, resting)
 
     def _level(self, i: int, t: Tensor, resting: float) -> Tensor:
         raise NotImplementedError
