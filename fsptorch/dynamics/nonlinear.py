@@ -14,13 +14,13 @@ from fsptorch.dynamics.jumps import Jumps
 from fsptorch.dynamics.stepping import stages_of
 from fsptorch.dynamics.system import Collector, Leg, System
 from fsptorch.dynamics.turns import has_kinks
-from fsptorch.engine.dormand_prince import DormandPrince
 from fsptorch.engine.duals import as_rows, from_rows
 from fsptorch.engine.integrator import Stalled
 from fsptorch.engine.march import filled
+from fsptorch.engine.nonlinear.control import Control
+from fsptorch.engine.nonlinear.stages import Field, Stages
 from fsptorch.engine.operator import Floats
 from fsptorch.engine.scalar.routine import Routine
-from fsptorch.engine.stages import Field, Stages
 from fsptorch.errors import LimitError
 
 _MOST_TURNS = 400  # In the search for rest.
@@ -162,7 +162,7 @@ class NonlinearLeg(Leg):
         margin, longest = np.minimum(drive.nudge, span / 2), span.max()
         if not longest:
             return z, pace
-        solver = DormandPrince(
+        solver = Control(
             self._stages(begin, end, z),
             system.floor,
             0.1 * system.problem.method.tolerance,
@@ -187,8 +187,8 @@ class NonlinearLeg(Leg):
             time = begin[member] + span[member] * stalled.reached
             raise LimitError(
                 f"the moment equations cannot be solved past t = {time:.6g} "
-                f"{drive.problem.batch.describe(sample)}. They blow up there, or are stiff. Use "
-                "another method, or replace the fastest reactions by their equilibrium."
+                f"{drive.problem.batch.describe(sample)}. They blow up there, or turn "
+                "hundreds of times between two samples. Use another method, or add sample times."
             ) from None
         after = torch.nn.functional.pad(step.y.permute(2, 0, 1), (0, z.shape[2] - y.shape[1]))
         return after, step.pace * longest

@@ -13,9 +13,9 @@ from fsptorch.dynamics.jets import Conditions, Scope, without_nan_gradient
 from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.stepping import routine_of, stages_of
 from fsptorch.engine.duals import apply, chain_rule
+from fsptorch.engine.nonlinear.stages import Field, Stages
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.scalar.routine import Routine
-from fsptorch.engine.stages import Field, Stages
 from fsptorch.model.expression import Apply
 from fsptorch.model.network import Model
 
@@ -51,7 +51,7 @@ def _routine(model: Model, free: tuple[str, ...]) -> Routine | None:
         careful = _evaluate(model, scope, _lifted(model, scope, y), operator.call)
         return found.where(found.sum().abs() < torch.inf, careful)
 
-    return routine_of(model, free, rates, len(model.odes))
+    return routine_of(model, free, rates, len(model.odes), False)
 
 
 def _fields(conditions: Conditions, parts: int) -> list[Field]:

@@ -6,10 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from fsptorch.dynamics.jets import Conditions, Scope
+from fsptorch.engine.nonlinear.stages import CompiledStages, Field, Stages, TorchStages
 from fsptorch.engine.operator import Floats
 from fsptorch.engine.scalar.routine import Routine
 from fsptorch.engine.scalar.tracing import Untraceable
-from fsptorch.engine.stages import CompiledStages, Field, Stages, TorchStages
 from fsptorch.model.network import Model
 
 
@@ -18,8 +18,7 @@ def routine_of(
     free: Sequence[str],
     field: Callable[[Scope, Tensor], Tensor],
     rows: int,
-    positive: Sequence[int] = (),
-    upstream: bool = False,
+    upstream: bool,
 ) -> Routine | None:
     """Of a field that reads one member's conditions, each (1,), and its y, (row, 1, 1).
 
@@ -32,7 +31,7 @@ def routine_of(
 
     seeds = Conditions.seeds(model, free, upstream)
     try:
-        return Routine(of_one, rows, len(names), seeds, positive)
+        return Routine(of_one, rows, len(names), seeds)
     except Untraceable:
         return None
 

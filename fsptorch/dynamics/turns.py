@@ -17,20 +17,45 @@ from fsptorch.model.network import Model
 _KINKED = torch.minimum, torch.maximum, torch.abs
 _PLAIN = operator.add, operator.sub, operator.neg, operator.pos, operator.mul
 _SIGNED = operator.sub, torch.log, torch.log2, torch.log10, torch.sin, torch.cos
+_BRANCHED = operator.pow, torch.sqrt, torch.log, torch.log2, torch.log10
 _ASIDE = 1e-6  # A quantity may rest on a zero, where only the solver's error would cross it.
 
 
 def has_kinks(model: Model, expressions: Sequence[Expression]) -> bool:
     """Whether they use `min`, `max`, `abs` or a function of the user's."""
+    return any(map(_may_kink, _functions(model, expressions)))
+
+
+def has_branches(model: Model, expressions: Sequence[Expression]) -> bool:
+    """Whether they may be undefined for a negative number."""
+    return any(f in _BRANCHED or isinstance(f, Function) for f in _functions(model, expressions))
+
+
+def _functions(model: Model, expressions: Sequence[Expression]) -> list[Any]:
     used: list[Any] = []
     values: Any = dict.fromkeys(model.closure(n for e in expressions for n in e.names))
     model.evaluate(expressions, values, apply=lambda function, *_: used.append(function))
-    return any(map(_may_kink, used))
+    return used
 
 
-def show_turns(model: Model, scope: Scope, watch: Watch) -> None:
-    """Show the watch each kink of the ODEs, and each difference that a steep function reads."""
-    inside: dict[Tensor, list[Tensor]] = {}
+def adds_negatives(model: Model, scope: Scope) -> bool:
+    """Whether a quantity, or a term of a sum in the ODEs, is negative anywhere in the scope."""
+    terms = [scope[name] for name in model.odes]
+
+    def noted(function: Callable[..., Tensor], *values: Tensor) -> Tensor:
+        terms.extend(values if function is operator.add else ())
+        return function(*values)
+
+    model.evaluate([*model.odes.values()], scope, apply=noted)
+    return any(float(term.min()) < 0 for term in terms)
+
+
+def show_turns(model: Model, scope: Scope, watch: Watch, signed: bool) -> None:
+    """Show the watch each kink of the ODEs, and each difference that a steep function reads.
+
+    If `signed`, the quantities themselves and all sums count as differences.
+    """
+    inside = {scope[name]: [scope[name]] for name in model.odes if signed}
 
     def shown(function: Callable[..., Tensor], *values: Tensor) -> Tensor:
         with watch if _may_kink(function) else nullcontext():
@@ -41,7 +66,7 @@ def show_turns(model: Model, scope: Scope, watch: Watch) -> None:
                 watch.note(part, SMOOTH)
         kept = values if function in _KINKED else values[:passed]
         inside[result] = [part for value in kept for part in inside.get(value, ())]
-        if function in _SIGNED and result.ndim:
+        if (function in _SIGNED or (signed and function is operator.add)) and result.ndim:
             inside[result].append(result - _ASIDE * (values[0].abs() if passed else 1))
         return result
 

@@ -12,11 +12,11 @@ from fsptorch.dynamics.jets import Conditions, Scope
 from fsptorch.dynamics.landmarks import PRECISION, scan
 from fsptorch.dynamics.odes import Odes
 from fsptorch.dynamics.setup import Setup
-from fsptorch.dynamics.turns import has_kinks, show_turns
+from fsptorch.dynamics.turns import adds_negatives, has_kinks, show_turns
 from fsptorch.dynamics.watch import JUMP, Watch
-from fsptorch.engine.curves import evaluate
-from fsptorch.engine.dormand_prince import DormandPrince
 from fsptorch.engine.integrator import Stalled
+from fsptorch.engine.nonlinear.control import Control
+from fsptorch.engine.nonlinear.curves import evaluate
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import InputError, LimitError
 from fsptorch.protocol.experiment import Experiment
@@ -57,10 +57,10 @@ class Upstream:
         if self._kinked and self._guarded and not self.model.functions:
             # A gradient's slope jumps at a kink, so its error there is the root of the value's.
             self._tolerance = _FINEST
-        self.kinks, watch = [np.zeros(0)] * len(samples), Watch(1)
+        self.kinks = [np.zeros(0)] * len(samples)
         self._integrate()
-        rest = dict.fromkeys(experiment.inputs, 0)
-        self._watched(rest, np.zeros(1, np.int64), np.array([experiment.start], float), watch)
+        self._signed = adds_negatives(self.model, scope := self._at_knots())
+        show_turns(self.model, scope, watch := Watch(len(scope["t"])), self._signed)
         # Twice is enough. Where a quantity rests on a kink, new crossings would never cease.
         for _ in range(2 * bool(watch.parts)):
             if not len(missed := self._missed()):
@@ -69,9 +69,10 @@ class Upstream:
             self._integrate()
 
     def _integrate(self) -> None:
+        self._spanned = self._spans()
         while True:  # Until the tolerance suits each quantity's own units.
             y, self._parts = self._start(), []
-            for span in self._spans():
+            for span in self._spanned:
                 self._parts.append(self._solve(*span, y))
                 y = _last(self._parts[-1][2])
             self.knots = [torch.cat(each) for each in zip(*self._parts, strict=True)]
@@ -129,11 +130,21 @@ class Upstream:
         given = torch.cat([inputs, self.at(sample, t[:, 0])[..., 0], t], 1)
         return Conditions(self.model, self.problem.batch, (), sample, given).scope
 
+    def _at_knots(self) -> Scope:
+        """Where each step begins, and where the last ends."""
+        scopes, members = [], np.arange(len(self.samples))
+        for (pieces, *_), (begins, ends, _) in zip(self._spanned, self._parts, strict=True):
+            times = np.append(begins.numpy(force=True), float(ends[-1]))
+            scopes.append(
+                self._scope(pieces, members.repeat(len(times)), np.tile(times, len(members)))
+            )
+        return {name: torch.cat([scope[name] for scope in scopes]) for name in scopes[0]}
+
     def _watched(
         self, pieces: Mapping[str, int], members: Ints, times: Floats, watch: Watch
     ) -> Tensor:
         scope = self._scope(pieces, members, times)
-        show_turns(self.model, scope, watch)
+        show_turns(self.model, scope, watch, self._signed)
         return 0 * scope["t"]
 
     def _start(self) -> Tensor:
@@ -229,7 +240,7 @@ class Upstream:
             return self._odes.conditions(self.samples, levels, bands)
 
         varies, floor = self.experiment.varies(model, pieces), 1e-4 * self._size.numpy(force=True)
-        solver = DormandPrince(
+        solver = Control(
             self._odes.stages(conditions, length.expand(len(y)), varies),
             lambda _: floor,
             self._tolerance,
@@ -244,7 +255,7 @@ class Upstream:
             raise LimitError(
                 f"the odes cannot be solved past t = {reached.item():.6g} "
                 f"{problem.batch.describe(self.samples[stalled.member])}. They blow up there, or "
-                "are stiff: replace a fast one by its equilibrium, as a definition."
+                "turn hundreds of times between two switches."
             ) from None
         times = begin + length * y.new_tensor([(step.begin, step.end) for step in steps]).T
         return times[0], times[1], torch.stack([step.curve.permute(0, 3, 1, 2) for step in steps])

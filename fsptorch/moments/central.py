@@ -19,10 +19,11 @@ from fsptorch.dynamics.jets import Conditions, Scope
 from fsptorch.dynamics.nonlinear import NonlinearSystem
 from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.stepping import routine_of
+from fsptorch.dynamics.turns import has_branches
 from fsptorch.dynamics.watch import KINK, Watch
 from fsptorch.engine.duals import as_columns, as_duals, as_rows
+from fsptorch.engine.nonlinear.stages import Field
 from fsptorch.engine.operator import Floats, Ints
-from fsptorch.engine.stages import Field
 from fsptorch.moments.channels import Channels, check_size
 from fsptorch.moments.closure import Lognormal, Normal
 from fsptorch.moments.equations import FLOOR, Equations
@@ -86,12 +87,9 @@ class Central(Equations, NonlinearSystem):
             Products(each, self.size, self.like) for each in (gains, drifts)
         )
         self._program = self._expansion(keys)
-        self.routine, self._means = None, slice(1, 1 + len(channels.followed))
+        self.routine = None
         if problem.traces:
-            means = range(self.size)[self._means]
-            self.routine = routine_of(
-                problem.model, problem.free, self._of_one, self.size, means, upstream=True
-            )
+            self.routine = routine_of(problem.model, problem.free, self._of_one, self.size, True)
 
     def _expansion(self, keys: list[tuple[int, Power]]) -> Program:
         """The coefficients a_γ of those channels, from the conditions and the means."""
@@ -101,10 +99,12 @@ class Central(Equations, NonlinearSystem):
         for name in [*free, *model.odes] if free else ():  # These are duals.
             scope[name] = {channels.one: given[name]}
         means = {i: Later(moves=True) for i in channels.followed}
-        values = channels.variables(scope, means)
-        rates = [
-            channels.expand(c, values, n) for c, n in zip(channels, self._degrees, strict=True)
-        ]
+        # A mean may dip below zero, as a dimer's does while A (A − 1) is negative.
+        lifted = {i: Later(_lifted, mean) for i, mean in means.items()}
+        rates = []
+        for c, whole, degree in zip(channels, self._whole, self._degrees, strict=True):
+            centre = lifted if not whole and has_branches(model, [c.rate]) else means
+            rates.append(channels.expand(c, channels.variables(scope, centre), degree))
         return Program(given, list(means.values()), [rates[c][gamma] for c, gamma in keys] or [0.0])
 
     def _terms(self, alpha: Power) -> list[tuple[int, Power, Power, int]]:
@@ -137,18 +137,13 @@ class Central(Equations, NonlinearSystem):
         return [partial(self._field, each) for each in self._program.bound(given, zero, parts)]
 
     def _of_one(self, scope: Scope, rows: Tensor) -> Tensor:
-        """F for one member, without derivatives."""
+        """The same for one member, without derivatives."""
         (coefficients,) = self._program.bound(scope, torch.zeros_like(rows[0]), 1)
-        return self._slopes(coefficients(*rows[self._means]), rows)
+        return self._field(coefficients, rows)
 
     def _field(self, coefficients: Callable[..., Tensor], rows: Tensor) -> Tensor:
-        means = rows[self._means]
-        means = means + (-means.real).relu()  # A trial step may overshoot zero.
-        return self._slopes(coefficients(*means), rows)
-
-    def _slopes(self, coefficients: Tensor, rows: Tensor) -> Tensor:
-        moments = self._extended(rows)
-        gains = self._gains(coefficients, moments)
+        means, moments = rows[1 : 1 + len(self.channels.followed)], self._extended(rows)
+        gains = self._gains(coefficients(*means), moments)
         return gains + self._drifts(gains, moments) if len(self._drifts.left) else gains
 
     @torch.no_grad()
@@ -187,3 +182,7 @@ class Central(Equations, NonlinearSystem):
         moments = self._extended(as_rows(z, len(self.problem.free))).movedim(0, -1)
         found = self.seen.cumulants(moments @ self._view.T.to(moments.dtype), central=True)
         return as_columns(found, z.shape[2]), moments[0].real.abs() @ self._view[self.squares].T
+
+
+def _lifted(mean: Tensor) -> Tensor:
+    return mean.masked_fill(mean.real < 0, 0)

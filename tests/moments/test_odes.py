@@ -89,10 +89,14 @@ def test_rounding_in_a_conserved_total_is_no_kink(rate):
     assert float(ft.solve(model, ft.Experiment([5])).mean("X")) == pytest.approx(exact, rel=1e-6)
 
 
-@pytest.mark.parametrize("inner", ["A - 5", "5 * log(A / 5)"])
-def test_a_narrow_bell_in_an_ode_is_not_stepped_over(inner):
+@pytest.mark.parametrize(
+    ("inner", "start"),
+    [("A - 5", 0), ("5 * log(A / 5)", 0), ("A + c", 0), ("A", -5), ("A + 1", -6)],
+)
+def test_a_narrow_bell_in_an_ode_is_not_stepped_over(inner, start):
     odes = {"A": "1", "Y": f"exp(-(({inner}) / 0.002)^2) / 0.002"}
-    found = ft.solve(ft.Model([" -> X; Y"], odes=odes), ft.Experiment([30])).mean("X")
+    model = ft.Model([" -> X; Y"], {"c": -5}, odes=odes, initial={"A": start})
+    found = ft.solve(model, ft.Experiment([30])).mean("X")
     assert float(found) == pytest.approx(25 * np.sqrt(np.pi), rel=1e-5)
 
 

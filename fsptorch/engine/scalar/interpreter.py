@@ -7,7 +7,7 @@ import numpy as np
 from numba.extending import intrinsic
 
 from fsptorch.engine.compiled import fused, uncounted
-from fsptorch.engine.kernels.lanes import add, at_least, divide, fma, load, multiply, splat, store
+from fsptorch.engine.kernels.lanes import add, divide, fma, load, multiply, splat, store
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.scalar.elementary import exponential, logarithm
 from fsptorch.engine.scalar.terms import Op
@@ -29,10 +29,10 @@ def run(code: Ints, registers: Floats, like: Any, used: int) -> None:
             store(registers, out, fma(splat(-1.0, like), y, x))
         elif op == Op.TRUEDIV:
             store(registers, out, divide(x, y))
-        elif op == Op.LIFT:
-            store(registers, out, at_least(x, splat(0.0, like)))
+        elif op == Op.PIECEWISE:
+            store(registers, out, _chosen(x, y, load(registers, c, like)))
         elif op < Op.POW:
-            _simple(op, registers[out], registers[a], registers[b], registers[c], used)
+            _simple(op, registers[out], registers[a], registers[b], used)
         elif not _quickly(op, registers[out], registers[a], registers[b], used):
             for i in range(used):
                 registers[out, i] = _costly(op, registers[a, i], registers[b, i])
@@ -48,10 +48,19 @@ def _chained(typing: Any, x: Any, y: Any, z: Any) -> Any:
     return x(x, y, z), emit
 
 
+@intrinsic
+def _chosen(typing: Any, x: Any, y: Any, z: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a, b, c = args
+        return builder.select(builder.fcmp_ordered("==", b, b.type(None)), c, a)
+
+    return x(x, y, z), emit
+
+
 @uncounted
-def _simple(op: int, out: Floats, a: Floats, b: Floats, c: Floats, used: int) -> None:
+def _simple(op: int, out: Floats, a: Floats, b: Floats, used: int) -> None:
     for i in range(used):
-        out[i] = _one(op, a[i], b[i], c[i])
+        out[i] = _one(op, a[i], b[i])
 
 
 @fused
@@ -74,9 +83,7 @@ def _quickly(op: int, out: Floats, a: Floats, b: Floats, used: int) -> bool:
 
 
 @numba.njit(inline="always")
-def _one(op: int, a: float, b: float, c: float) -> float:
-    if op == Op.PIECEWISE:
-        return a if b != 0 else c
+def _one(op: int, a: float, b: float) -> float:
     if op == Op.LESS or op == Op.AT_MOST:
         return 1.0 * (a < b or (a == b and op == Op.AT_MOST))
     if op == Op.EQUAL or op == Op.UNEQUAL:

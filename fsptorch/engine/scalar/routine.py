@@ -6,7 +6,7 @@ from functools import cached_property
 from torch import Tensor
 
 from fsptorch.engine.scalar.listing import Listing
-from fsptorch.engine.scalar.terms import Op, Term, cotangents, needed, tangents
+from fsptorch.engine.scalar.terms import Term, cotangents, needed, tangents
 from fsptorch.engine.scalar.tracing import Untraceable, trace
 
 _MOST_TERMS = 150_000  # Beyond them, writing takes longer than torch needs to solve.
@@ -23,7 +23,6 @@ class Routine:
         rows: Of y.
         values: How many.
         seeds: For each direction, the values that have a derivative in it.
-        positive: The rows that are read as at least 0, which leaves their derivatives as they are.
 
     Raises:
         Untraceable: If f cannot be written down.
@@ -35,13 +34,11 @@ class Routine:
         rows: int,
         values: int,
         seeds: Sequence[Sequence[int]],
-        positive: Sequence[int] = (),
     ) -> None:
         y = [[Term() for _ in range(1 + len(seeds))] for _ in range(rows)]
         given, length = [Term() for _ in range(values)], Term()
         slopes = [{given[i]: Term() for i in own} for own in seeds]
-        levels = [Term(Op.LIFT, row[0]) if i in positive else row[0] for i, row in enumerate(y)]
-        rates = trace(field, levels, given, most=_MOST_TERMS)
+        rates = trace(field, [row[0] for row in y], given, most=_MOST_TERMS)
         if len(needed(rates)) * (1 + 2 * len(seeds)) > _MOST_TERMS:
             raise Untraceable("too long")
         columns = [rates] + [

@@ -17,7 +17,6 @@ class Op(IntEnum):
     MUL = auto()
     TRUEDIV = auto()
     CHAIN = auto()  # a b + c, in which 0 times anything, even ∞, is 0.
-    LIFT = auto()  # At least 0, with the derivatives of a.
     MINIMUM = auto()
     MAXIMUM = auto()
     ABS = auto()
@@ -93,7 +92,7 @@ Scalar = Term | float
 
 
 def chained(a: Scalar, b: Scalar, c: Scalar = 0.0) -> Scalar:
-    """A b + c, as `Op.CHAIN` has it."""
+    """The sum a b + c, as `Op.CHAIN` has it."""
     if a == 0 or b == 0:
         return c
     if a == 1 or b == 1 or not (isinstance(a, Term) or isinstance(b, Term)):
@@ -129,7 +128,6 @@ _PARTIALS: dict[Op | None, Callable[..., Sequence[Any]]] = {
     Op.MUL: lambda y, a, b: (b, a),
     Op.TRUEDIV: lambda y, a, b: (_inverse(b), -y * _inverse(b)),
     Op.CHAIN: lambda y, a, b, c: (b, a, 1.0),
-    Op.LIFT: lambda y, a: [1.0],
     Op.MINIMUM: lambda y, a, b: (_below(a, b), _below(b, a)),
     Op.MAXIMUM: lambda y, a, b: (_below(b, a), _below(a, b)),
     Op.ABS: lambda y, a: [Term(Op.LESS, 0.0, a) - Term(Op.LESS, a, 0.0)],

@@ -1,11 +1,7 @@
-"""Explicit steps of order 8 for small nonlinear ODEs, with SciPy's coefficients.
-
-They take several times fewer slopes than torchdiffeq's, and keep each step's polynomial.
-"""
+"""Choose the length of each step, and whether it is explicit or implicit."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +10,18 @@ from torch import Tensor
 
 from fsptorch.engine.compiled import compiled
 from fsptorch.engine.integrator import Stalled
+from fsptorch.engine.nonlinear.dormand_prince import explicit
+from fsptorch.engine.nonlinear.radau import implicit
+from fsptorch.engine.nonlinear.stages import Stages
 from fsptorch.engine.operator import Floats
-from fsptorch.engine.stages import Stages
 from fsptorch.engine.threads import checkpoint
 
 _MOST_STEPS = 3000  # Between two stops.
 _PER_KINK = 100  # More for each member, since all slow down where one has a kink.
-_STAGES = 12  # Of a step. Its polynomial takes four more.
+_PATIENCE = 50  # Explicit steps before implicit ones are first tried,
+_DEARER = 20  # each of which costs about this many,
+_TRIAL = 8  # and which have this many turns to grow.
+_MOST_ENTRIES = 4e6  # Of all members' Jacobians.
 _NEAR = 1e-2  # How far off the neighbouring solution is.
 
 
@@ -32,7 +33,7 @@ class Step(NamedTuple):
         end: Likewise.
         y: At its end.
         pace: The length to try next.
-        outputs: Those of `_tableau`.
+        outputs: y again, an estimate of its error, a rougher one or 0, and perhaps the curve.
     """
 
     begin: float
@@ -47,31 +48,9 @@ class Step(NamedTuple):
         return self.outputs[3:]
 
 
-@cache
-def _tableau(curves: bool) -> tuple[Floats, Floats, Floats]:
-    """The nodes; and the weights, as `Stages` take them, as a constant part and a part in h.
-
-    The outputs are the end, its errors of orders 5 and 3, and with `curves` c0 to c7.
-    """
-    from scipy.integrate import DOP853  # Slow to import, and seldom needed.
-
-    def padded(*rows: Floats) -> Floats:
-        return np.array([np.pad(row, (0, 16 - len(row))) for row in rows])
-
-    count, unit, rise = 16 if curves else _STAGES, np.eye(16), padded(DOP853.B)[0]
-    stages = padded(*DOP853.A, rise, *DOP853.A_EXTRA)[:count]
-    outputs = [rise, DOP853.E5, DOP853.E3 / 10]
-    if curves:
-        outputs += [0 * rise, rise, unit[0] - rise, 2 * rise - unit[0] - unit[_STAGES], *DOP853.D]
-    slopes = np.pad(np.vstack([stages, padded(*outputs)])[:, :count], [(0, 0), (1, 0)])
-    start = np.zeros_like(slopes)
-    start[[*range(count + 1), *[count + 3] * curves], 0] = 1
-    return np.concatenate([DOP853.C, [1], DOP853.C_EXTRA])[:count], start, slopes
-
-
 @dataclass(frozen=True)
-class DormandPrince:
-    """Dormand and Prince's steps of order 8, from u = 0 to 1.
+class Control:
+    """Takes steps from u = 0 to 1.
 
     They are differentiable, and the worst row of the worst member sets their length.
 
@@ -95,22 +74,24 @@ class DormandPrince:
 
     def steps(self, y: Tensor, pace: float) -> Iterator[Step]:
         """From y, (row, column, member), trying that length first."""
-        u, growth, now = 0.0, 10.0, np.ascontiguousarray(y.numpy(force=True))
-        size = _magnitude(now) + self.floor(now[:, 0])
-        offset = np.zeros_like(now)
-        offset[:, 0] = _NEAR * size * np.linspace(0.5, 1, len(y))[:, None]  # Unlike any symmetry.
+        u, growth, choice = 0.0, 10.0, _Choice(len(y) ** 2 * y.shape[2] <= _MOST_ENTRIES)
+        size = self._size(np.ascontiguousarray(y.numpy(force=True)))
+        offset = np.zeros(y.shape)
+        if self.guarded:  # Unlike any symmetry.
+            offset[:, 0] = _NEAR * size * np.linspace(0.5, 1, len(y))[:, None]
         for _ in range(_MOST_STEPS + _PER_KINK * self.kinked * y.shape[-1]):
             checkpoint()
-            h = 1 - u if u + 1.05 * pace > 1 else pace
-            outputs = self._attempt(y, u, h, self.curves)
-            found = outputs.numpy(force=True)
-            with np.errstate(all="ignore"):  # A step that overflows is only too long.
-                ahead = self.floor(found[0, :, 0])
-            ahead = ahead + _magnitude(found[0])
-            error, worst = _judge(found, size, ahead, self.kinked, 1e100)
+            pace = choice.pace(pace, 1 - u)
+            h, turns = 1 - u if u + 1.05 * pace > 1 else pace, 0
             if self.guarded:
                 with torch.no_grad():
-                    other = self._attempt(y + y.new_tensor(offset), u, h, False).numpy(force=True)
+                    near, turns = self._attempt(y + y.new_tensor(offset), u, h, size, choice, 0)
+            outputs, _ = self._attempt(y, u, h, size, choice, turns)
+            found = outputs.numpy(force=True)
+            ahead = self._size(found[0])
+            error, worst = _judge(found, size, ahead, self.kinked, 1e100)
+            if self.guarded:
+                other = near.numpy(force=True)
                 error, worst = max((error, worst), _judge(other, size, ahead, self.kinked, 0.0))
             error /= self.tolerance
             # Two failures in a row show an error of low order, as at the branch point of a root.
@@ -121,7 +102,7 @@ class DormandPrince:
             else:  # A step that was cut to meet the end says little about the next.
                 pace, growth = max(best, pace) if h < pace else best, 10.0
                 end, y, size = 1.0 if h == 1 - u else u + h, outputs[0], ahead
-                yield Step(u, end, y, pace, outputs)
+                yield Step(u, end, y, choice.explicit_pace or pace, outputs)
                 if (u := end) == 1:
                     return
                 if self.guarded:
@@ -131,9 +112,39 @@ class DormandPrince:
                 break
         raise Stalled(worst, u)
 
-    def _attempt(self, y: Tensor, u: float, h: float, curves: bool) -> Tensor:
-        nodes, start, slopes = _tableau(curves)
-        return self.stages(y, u + h * nodes, start + h * slopes)
+    def _size(self, y: Floats) -> Floats:
+        with np.errstate(all="ignore"):  # A step that overflows is only too long.
+            return _magnitude(y) + self.floor(y[:, 0])
+
+    def _attempt(
+        self, y: Tensor, u: float, h: float, size: Floats, choice: "_Choice", least: int
+    ) -> tuple[Tensor, int]:
+        if choice.explicit_pace:
+            return implicit(self.stages, y, u, h, size, self.tolerance, least)
+        return explicit(self.stages, y, u, h, self.curves), 0
+
+
+class _Choice:
+    """Tries implicit steps when many explicit ones lie ahead, and keeps them while they pay.
+
+    Attributes:
+        explicit_pace: What it was when they began, or 0 while the steps are explicit.
+    """
+
+    def __init__(self, allowed: bool) -> None:
+        self.explicit_pace, self._turns, self._patience = 0.0, 0, _PATIENCE if allowed else np.inf
+
+    def pace(self, pace: float, left: float) -> float:
+        """For the next attempt."""
+        self._turns += 1
+        if self.explicit_pace:
+            self._turns *= pace < _DEARER * self.explicit_pace
+            if self._turns > _TRIAL:
+                pace = min(pace, self.explicit_pace)
+                self.explicit_pace, self._turns, self._patience = 0.0, 0, 2 * self._patience
+        elif self._turns > self._patience and left > _TRIAL * _DEARER * pace:
+            self.explicit_pace, self._turns = pace, 0
+        return pace
 
 
 @compiled

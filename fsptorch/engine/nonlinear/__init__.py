@@ -1,0 +1,1 @@
+"""Small nonlinear ODEs, dy/du = length × f, with their sensitivities."""
