@@ -17,7 +17,17 @@ import torch
 import fsptorch as ft
 from fsptorch.planning.designs import Bench
 from fsptorch.planning.strategies import scattered
-from scripts.benchmarks import baselines, fits, large, machine, odes, peers, systems
+from scripts.benchmarks import (
+    baselines,
+    calls,
+    fits,
+    gradients,
+    large,
+    machine,
+    odes,
+    peers,
+    systems,
+)
 from scripts.benchmarks.reporters import Reporters
 from scripts.benchmarks.rows import Row, timed
 from tests import ruess
@@ -297,6 +307,9 @@ WORKLOADS = {
     "untuned": partial(fims, "untuned", systems.UNTUNED, 20),
     "tuned": partial(fims, "tuned", systems.TUNED, 20),
     "sizes": partial(fims, "sizes", systems.SIZES, 1),
+    "gradients": gradients.gradients,
+    "calls": calls.calls,
+    "commands": calls.commands,
     "inner-loop": machine.inner_loop,
     "toggle-study": toggle_study,
     "bursting-sweep": partial(bursting, "bursting-sweep", 1),
