@@ -45,3 +45,10 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(params=["sensitivities", "adjoint"])
+def route(request, monkeypatch):
+    """Each of the ways to a solution's gradient in a few parameters."""
+    if request.param == "adjoint":
+        monkeypatch.setattr("fsptorch.dynamics.gradient._MOST_FREE", 0)

@@ -53,10 +53,7 @@ def allocate(objective: Objective, purse: Purse) -> tuple[Floats, float | None]:
     worth = _worth(objective, even)
     amounts = _whole(objective, worth, purse, relaxed)
     criterion = objective.criterion
-    concave = criterion.average == "default" or (
-        criterion.average == "mean" and not criterion.logarithmic
-    )
-    if objective.blind or not concave:
+    if not _concave(objective):
         return amounts, None
     with torch.enable_grad():
         at = objective.base.new_tensor(relaxed).requires_grad_()
@@ -66,6 +63,12 @@ def allocate(objective: Objective, purse: Purse) -> tuple[Floats, float | None]:
     score = criterion.score(objective.merit_of(_total(objective, amounts)))[0]
     bound = float(criterion.gain(ceiling, score, objective.directions))
     return amounts, max(bound, 1.0) if 0 < bound < np.inf else None
+
+
+def _concave(objective: Objective) -> bool:
+    average = objective.criterion.average
+    linear = average == "mean" and not objective.criterion.logarithmic
+    return not objective.blind and (average == "default" or linear)
 
 
 def fewest(objective: Objective, known: Tensor, variances: dict[int, float]) -> Floats:
@@ -129,6 +132,14 @@ def _worth(objective: Objective, usual: Floats) -> Worth:
     return worth
 
 
+@torch.enable_grad()
+def _tangent(objective: Objective, worth: Worth, amounts: Floats) -> tuple[float, Floats]:
+    """The worth of those amounts, and its slope in each."""
+    at = objective.base.new_tensor(amounts).requires_grad_()
+    value = worth(_total(objective, at))[0]
+    return value.item(), torch.autograd.grad(value, at)[0].cpu().numpy()
+
+
 def _relaxed(objective: Objective, worth: Worth, purse: Purse) -> Floats:
     """The best amounts if they need not be whole, on a support that grows where it should."""
     from scipy.optimize import minimize  # Slow to import.
@@ -139,10 +150,8 @@ def _relaxed(objective: Objective, worth: Worth, purse: Purse) -> Floats:
         return caps * units
 
     def evaluate(shares: Floats) -> tuple[float, Floats]:
-        with torch.enable_grad():
-            at = objective.base.new_tensor(shares * units).requires_grad_()
-            value = worth(_total(objective, at))[0]
-            return value.item(), torch.autograd.grad(value, at)[0].cpu().numpy() * units
+        value, slope = _tangent(objective, worth, shares * units)
+        return value, slope * units
 
     def mixed(x: Floats) -> Floats:
         """A trace of every design keeps the matrices regular."""
@@ -190,20 +199,25 @@ def _whole(objective: Objective, worth: Worth, purse: Purse, relaxed: Floats) ->
     amounts = np.floor(relaxed + 1e-3).clip(max=purse.most)
     amounts = amounts if amounts @ costs <= purse.budget else np.floor(relaxed)
     size = max(1, CHUNK // objective.base.numel())
+    lifted = replace(objective, base=objective.base + objective.ridge[:, 0])
 
-    def best_addition(rest: Floats, units: Floats) -> tuple[int, float]:
-        total = _total(objective, rest)
-        own = np.flatnonzero(units > 0)
-        parts = np.split(own, range(size, len(own), size))
-        values = [
-            worth(total + information[:, part] * total.new_tensor(units[part])[:, None, None])
-            for part in parts
-            if len(part)
-        ]
-        if not values:
-            return 0, -np.inf
-        value, place = torch.cat(values).nan_to_num(-1e300).max(0)
-        return int(own[int(place)]), float(value)
+    def best_addition(rest: Floats, units: Floats, least: float = -np.inf) -> tuple[int, float]:
+        own, best = np.flatnonzero(units > 0), (0, -np.inf)
+        total, bounds = _total(objective, rest), np.full(len(own), np.inf)
+        if len(own) > 2 * _ENTERING and _concave(objective):  # Then the tangent rules most out.
+            value, slope = _tangent(lifted, worth, rest)
+            bounds = np.nan_to_num(value + (slope * units)[own], nan=np.inf, neginf=np.inf)
+        order, first, count = np.argsort(-bounds, kind="stable"), 0, _ENTERING
+        while first < len(own) and bounds[order[first]] > max(best[1], least):
+            part, first, count = (
+                own[order[first : first + count]],
+                first + count,
+                min(2 * count, size),
+            )
+            more = information[:, part] * total.new_tensor(units[part])[:, None, None]
+            reached, place = worth(total + more).nan_to_num(-1e300).max(0)
+            best = max(best, (int(part[int(place)]), float(reached)), key=lambda each: each[1])
+        return best
 
     def room(rest: Floats) -> Floats:
         return np.minimum(np.floor((purse.budget - rest @ costs) / costs + 1e-9), purse.most - rest)
@@ -218,7 +232,7 @@ def _whole(objective: Objective, worth: Worth, purse: Purse, relaxed: Floats) ->
         moved = False
         for i in np.flatnonzero(amounts):
             rest = amounts - min(stride, amounts[i]) * (np.arange(len(amounts)) == i)
-            added, reached = best_addition(rest, room(rest))
+            added, reached = best_addition(rest, room(rest), value)
             if reached > value + 1e-10:
                 rest[added] += room(rest)[added]
                 amounts, value, moved = rest, reached, True

@@ -1,4 +1,7 @@
-"""Attach results to autograd. The backward pass is one adjoint solve for each experiment."""
+"""Attach results to autograd. The backward pass is one adjoint solve for each experiment.
+
+For a few parameters, a solve with their sensitivities costs less than that.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,6 +26,11 @@ from fsptorch.protocol.signals import Curve
 # Given the part of the result's gradient for some samples and one experiment; those; and the
 # differentiable parameters.
 LossOf = Callable[[Tensor, Experiment, Ints, Batch], Loss]
+# Given the problem with some free parameters, and the result's gradient: the gradient in them, and
+# their relative effect on the solution. Both are (sample, free), in `Batch.units`.
+Forward = Callable[[Any, Tensor], tuple[Tensor, Tensor]]
+_MOST_FREE = 31
+_FAINT = 1e-3  # A smaller effect would be lost in the error that is allowed for the solution.
 
 
 class Tape:
@@ -43,15 +51,24 @@ class Tape:
         self.wanted = any(tensor.requires_grad for tensor in self._inputs)
         self.problem = replace(problem, batch=replace(problem.batch, values=values.detach()))
 
-    def attach(self, result: Tensor, system: Callable[[Setup], System], loss_of: LossOf) -> Tensor:
+    def attach(
+        self,
+        result: Tensor,
+        system: Callable[[Setup], System],
+        loss_of: LossOf,
+        forward: Forward | None = None,
+    ) -> Tensor:
         """The result, (sample, experiment, ...), differentiable."""
         if not self.wanted:
             return result
-        return _Solved.apply(result, lambda s: self._pull(s, system, loss_of), *self._inputs)
 
-    def _pull(
-        self, slope: Tensor, build: Callable[[Setup], System], loss_of: LossOf
-    ) -> list[Tensor]:
+        def pull(slope: Tensor) -> list[Tensor]:
+            self._check_functions()
+            return (forward and self._push(slope, forward)) or self._pull(slope, system, loss_of)
+
+        return _Solved.apply(result, pull, *self._inputs)
+
+    def _check_functions(self) -> None:
         weights, fingerprint = _probe(self.problem, self.experiments)
         same = [*map(id, weights)] == [*map(id, self._weights)]
         if not (same and all(map(torch.equal, fingerprint, self._fingerprint))):
@@ -59,6 +76,24 @@ class Tape:
                 "a function in the model or an input has changed since the solve, so the gradient "
                 "would be wrong. In a loop, bind its variables, as in lambda t, i=i: ..."
             )
+
+    def _push(self, slope: Tensor, forward: Forward) -> list[Tensor]:
+        """By sensitivities; nothing if those do not serve."""
+        batch = self.problem.batch
+        free = batch.tracked or batch.names
+        if len(self._inputs) > 1 or len(free) > _MOST_FREE or not batch.columns(free).all():
+            return []
+        with torch.inference_mode(False), torch.no_grad():
+            found, effect = forward(replace(self.problem, free=free), slope)
+        if not (effect > _FAINT).all():
+            return []
+        gradient = torch.zeros_like(batch.values)
+        gradient[:, [*map(batch.names.index, free)]] = found / batch.units(free)
+        return [gradient]
+
+    def _pull(
+        self, slope: Tensor, build: Callable[[Setup], System], loss_of: LossOf
+    ) -> list[Tensor]:
         values = self.problem.batch.values.clone().requires_grad_(self._inputs[0].requires_grad)
         problem = replace(self.problem, batch=replace(self.problem.batch, values=values))
         system, leaves = build(problem), [values]
@@ -94,8 +129,8 @@ class Tape:
             raise ModelError(
                 "the gradient is not finite: a rate is not differentiable at these values."
             )
-        every, count = list(totals.values()), len(totals) - len(weights)
-        return [*every[:count], *_direct(weights, every[count:])]
+        every, count = list(totals.values()), len(totals) - len(self._weights)
+        return [*every[:count], *_direct(self._weights, every[count:])]
 
 
 def _probe(problem: Setup, experiments: Sequence[Experiment]) -> tuple[list[Tensor], list[Tensor]]:

@@ -51,8 +51,8 @@ class Reversal:
         experiment, end = self.experiment, max(self.experiment.times)
         if any(time <= end for time in self.problem.model.events):
             raise InputError(
-                "through an event that sets a species, only log_likelihood has a gradient, "
-                "and only in the parameters."
+                "through an event that sets a species, only solve and log_likelihood have a "
+                "gradient, and only in parameters that are not 0 and have some effect."
             )
         breaks = [t for signal in experiment.inputs.values() for t in signal.breaks if t < end]
         edges = sorted({experiment.start, *experiment.times, *breaks})

@@ -1,6 +1,6 @@
 """Solve the master equation for one experiment."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,12 +11,12 @@ from torch import Tensor
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.reversal import Loss
 from fsptorch.dynamics.setup import Setup
-from fsptorch.engine.operator import Floats
-from fsptorch.fsp.lattice import locate
+from fsptorch.engine.operator import Floats, Ints
+from fsptorch.fsp.lattice import Counts, distinct, locate
 from fsptorch.fsp.mixture import projected, settled
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.projection import StateTape
-from fsptorch.fsp.snapshots import Snapshots
+from fsptorch.fsp.snapshots import Snapshots, added
 from fsptorch.fsp.solution import Solution, moment_doubt
 from fsptorch.fsp.sweep import Reader, Sweep, Task
 from fsptorch.fsp.walk import Effort
@@ -25,6 +25,8 @@ from fsptorch.protocol.tree import Tree
 
 SHARES = 1e-3, 1e-5, 0.03
 Moment = tuple[str, int]
+Reduction = Callable[[Snapshots], Tensor]  # What is kept in place of their z.
+_MOST_SENSITIVITIES = 4e6  # Of one member. Beyond, the adjoint pass needs less memory.
 
 
 def solve_projected(setup: Setup, experiment: Experiment, moment: Moment | None = None) -> Solution:
@@ -68,32 +70,34 @@ def _combined(setup: Setup, solutions: Sequence[Solution], weights: Floats) -> S
 
 def solution_of(problem: Problem, experiment: Experiment, moment: Moment | None = None) -> Solution:
     """Solve one problem, with any hidden species in view."""
-    tape, batch, kept = StateTape(problem, [experiment]), problem.batch, list[Snapshots]()
+    tape, batch = StateTape(problem, [experiment]), problem.batch
     with torch.inference_mode(False):
-        sweep = Sweep([experiment], lambda task: _Distributions(task, kept, moment))
-        effort = sweep.run(tape.problem)
-
-    merged = Snapshots.merge(kept)
-    readings = Tree(problem.model, [experiment]).readings[0]
-    # A sample that was solved again appears twice, and the later one counts.
-    rows = np.full((len(batch), max(readings) + 1), -1)
-    np.maximum.at(rows, (merged.sample, merged.mark), np.arange(len(merged.mark)))
-    assert rows.min() >= 0
-    rows = rows[:, readings]
-    order = np.lexsort(merged.states.T[::-1])
-    states = merged.states[order]
+        kept, effort = _solved(tape.problem, experiment, moment, _distributions)
+    readings = np.array(Tree(problem.model, [experiment]).readings[0])
+    states, p, lost = _assembled(kept, len(batch), readings)
 
     def loss_of(slope: Tensor, *_: object) -> Loss:
         places = locate(tape.space.states, states)
         return lambda time, z: (slope[:, time] * z[:, places, 0]).sum()
 
-    probability = tape.attach(merged.z[rows[:, None, :, None], order, 0], tape.system, loss_of)
+    def forward(sensitive: Problem, slope: Tensor) -> tuple[Tensor, Tensor]:
+        weights = added(slope[:, 0], readings)
+        reduce = partial(_weighed, states, weights)
+        parts = _solved(replace(sensitive, on_states=None), experiment, moment, reduce)[0]
+        found = weights.new_zeros(*weights.shape[:2], 2, sensitive.width)
+        for part in parts:
+            found[part.sample, part.mark] = part.z
+        found = found[..., 1 : 1 + len(sensitive.free)]
+        return found[:, :, 0].sum(1), found[:, :, 1].amax(1)
+
+    affordable = effort.states * len(batch.tracked or batch.names) < _MOST_SENSITIVITIES
+    probability = tape.attach(p[:, None], tape.system, loss_of, forward if affordable else None)
     return Solution(
         problem.model.species,
         batch.values.new_tensor(experiment.times),
-        torch.from_numpy(states).to(merged.z.device, torch.int64),
+        torch.from_numpy(states).to(p.device, torch.int64),
         batch.unflatten(probability[:, 0]),
-        batch.unflatten(merged.loss[rows, 0, 0]),
+        batch.unflatten(lost),
         effort,
         problem,
         partial(solution_of, problem, experiment),
@@ -101,26 +105,65 @@ def solution_of(problem: Problem, experiment: Experiment, moment: Moment | None 
     )
 
 
-class _Distributions(Reader):
-    """Keeps the distributions whose total error, and the named moment, are within tolerance."""
+def _solved(
+    problem: Problem, experiment: Experiment, moment: Moment | None, reduce: Reduction
+) -> tuple[list[Snapshots], Effort]:
+    """The reduced readings. A sample that was solved again may appear twice: the later counts."""
+    kept: list[Snapshots] = []
+    return kept, Sweep([experiment], lambda task: _Settled(task, kept, moment, reduce)).run(problem)
 
-    def __init__(self, task: Task, kept: list[Snapshots], moment: tuple[str, int] | None) -> None:
-        self.task, self.kept, self.moment = task, kept, moment
+
+def _distributions(snapshots: Snapshots) -> Tensor:
+    return snapshots.z[..., :1].clamp_min(0)
+
+
+def _weighed(states: Counts, weights: Tensor, snapshots: Snapshots) -> Tensor:
+    """(snapshot, 2, column): z summed with its weights, (sample, reading, state); and its size."""
+    places = locate(states, snapshots.states)
+    own = weights[snapshots.sample, snapshots.mark][:, places] * weights.new_tensor(places >= 0)
+    return torch.cat([own[:, None] @ snapshots.z, snapshots.z.abs().sum(1, keepdim=True)], 1)
+
+
+def _assembled(
+    parts: list[Snapshots], samples: int, readings: Ints
+) -> tuple[Counts, Tensor, Tensor]:
+    """All their states, in order; p, (sample, time, state); and the lost mass, (sample, time)."""
+    states = parts[0].states
+    if any(part.states is not states for part in parts):
+        lists = {id(part.states): part.states for part in parts}
+        states = distinct(np.concatenate([*lists.values()]))[0]
+    states, count = states[np.lexsort(states.T[::-1])], readings.max() + 1
+    p = parts[0].z.new_empty(samples * count, len(states))
+    lost, filled = p.new_empty(len(p)), np.zeros(len(p), bool)
+    for part in parts:
+        filled[own := part.sample * count + part.mark] = True
+        rows = torch.from_numpy(own).to(p.device)
+        p.index_copy_(0, rows, added(part.z, locate(states, part.states), len(states))[..., 0])
+        lost.index_copy_(0, rows, part.loss[:, 0, 0])
+    assert filled.all()
+    times = slice(None) if np.array_equal(readings, np.arange(count)) else readings
+    return states, p.view(samples, count, -1)[:, times], lost.view(samples, count)[:, times]
+
+
+class _Settled(Reader):
+    """Keeps the readings whose total error, and the named moment, are within tolerance."""
+
+    def __init__(
+        self, task: Task, kept: list[Snapshots], moment: Moment | None, reduce: Reduction
+    ) -> None:
+        self.task, self.kept, self.moment, self.reduce = task, kept, moment, reduce
         self.parts: list[tuple[Snapshots, Floats]] = []
 
     def __call__(self, snapshots: Snapshots) -> None:
-        problem, p, lost = (
-            self.task.problem,
-            snapshots.z[..., 0].clamp_min(0),
-            snapshots.loss[:, 0, 0],
-        )
+        problem, lost = self.task.problem, snapshots.loss[:, 0, 0]
         doubt = (lost + problem.step_tolerance) / problem.method.tolerance
         if self.moment:
+            p = snapshots.z[..., 0].clamp_min(0)
             counts = snapshots.states @ readout(self.moment[:1], problem.model.species)[0]
             doubt = doubt.maximum(
                 moment_doubt(problem, p, lost, p.new_tensor(counts), self.moment[1])
             )
-        self.parts.append((replace(snapshots, z=p[..., None]), doubt.cpu().numpy()))
+        self.parts.append((replace(snapshots, z=self.reduce(snapshots)), doubt.cpu().numpy()))
 
     def finish(self) -> Floats:
         samples = self.task.samples
@@ -128,6 +171,6 @@ class _Distributions(Reader):
         for part, doubt in self.parts:
             np.maximum.at(worst, np.searchsorted(samples, part.sample), doubt)
         for part, _ in self.parts:
-            settled = worst[np.searchsorted(samples, part.sample)] <= 1
-            self.kept.append(part[np.flatnonzero(settled)])
+            if len(settled := np.flatnonzero(worst[np.searchsorted(samples, part.sample)] <= 1)):
+                self.kept.append(part[settled])
         return np.tile(worst[:, None], (2, 1, 1))

@@ -27,11 +27,13 @@ class Batch:
         names: The model's parameters.
         values: (sample, parameter).
         shape: The leading axes that results get back.
+        tracked: The parameters that may ask for gradients; by default all.
     """
 
     names: tuple[str, ...]
     values: Tensor
     shape: tuple[int, ...]
+    tracked: tuple[str, ...] | None = None
 
     @classmethod
     def of(cls, model: Model, theta: Theta | None, device: Device = None) -> "Batch":
@@ -57,7 +59,8 @@ class Batch:
         for column, (name, default) in enumerate(model.parameters.items()):
             values[..., column] = given[name].to(device) if name in given else default
         flat = values.reshape(int(np.prod(shape)), len(model.parameters))
-        batch = cls(tuple(model.parameters), flat, shape)
+        tracked = tuple(name for name, tensor in given.items() if tensor.requires_grad)
+        batch = cls(tuple(model.parameters), flat, shape, tracked or None)
         batch._check_extrinsic(model)
         return batch
 

@@ -20,6 +20,7 @@ from fsptorch.engine.operator import Ints
 from fsptorch.errors import InputError, UnsuitedError
 from fsptorch.model.network import Model
 from fsptorch.model.values import as_texts
+from fsptorch.moments.equations import FLOOR
 from fsptorch.moments.method import MAX_ORDER
 from fsptorch.moments.monomials import Basis, expansion, power
 from fsptorch.moments.sweep import Solver
@@ -187,4 +188,16 @@ def _cumulants(
     def loss_of(slope: Tensor, *_: object) -> Loss:
         return lambda time, z: (slope[:, time] * solver.equations.observe(z)[..., 0]).sum()
 
-    return solver, setup.batch.unflatten(tape.attach(result, solver.system, loss_of)[:, 0])
+    def forward(sensitive: Setup, slope: Tensor) -> tuple[Tensor, Tensor]:
+        found, effect = slope.new_zeros(2, len(slope), len(sensitive.free))
+
+        def weigh(samples: Ints, cumulants: Tensor) -> None:
+            z = cumulants[:, solver.tree.readings[0]].flatten(1, 2)
+            slopes = z[..., 1 : 1 + len(sensitive.free)]
+            found[samples] = (slope[samples].flatten(1)[:, None] @ slopes)[:, 0]
+            effect[samples] = (slopes.abs() / (z[..., :1].abs() + FLOOR)).amax(1)
+
+        Solver(sensitive, [experiment], matrix, order, thorough=True).run(weigh, Listeners())
+        return found, effect
+
+    return solver, setup.batch.unflatten(tape.attach(result, solver.system, loss_of, forward)[:, 0])

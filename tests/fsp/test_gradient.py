@@ -118,12 +118,31 @@ def test_kinds_of_model_in_a_batch(verb, changes):
 
 
 @pytest.mark.parametrize("as_input", [True, False])
-def test_the_derivative_at_a_switch(as_input):
+def test_the_derivative_at_a_switch(as_input, route):
     s = leaf(2.0)
     model = ft.Model([" -> X; 5 * u * (t < s)", "X -> ; 0.4 * X"], {"s": 99}, inputs={"u": 1})
     experiment = ft.Experiment([3], inputs={"u": ft.Steps([(s, 0)])} if as_input else {})
     ft.solve(model, experiment, {} if as_input else {"s": s}).mean("X").sum().backward()
     assert float(s.grad) == pytest.approx(5 * np.exp(-0.4), rel=1e-6)
+
+
+@pytest.mark.parametrize("method", [ft.FSP(), ft.Gaussian()], ids=repr)
+@pytest.mark.parametrize("least", [1.0, 1e-13])
+def test_a_parameter_of_little_effect_has_its_true_gradient(least, method, route):
+    model = ft.Model([" -> X; k + c * exp(-t)", "X -> ; g * X"], {"k": 4, "c": 1, "g": 2})
+    times, c, g = np.array([2.0, 0.5, 2.0]), leaf(least, 3.0), leaf(2.0)
+    found = ft.solve(model, ft.Experiment(times), {"c": c, "g": g}, method=method)
+    found.variance("X").sum().backward()
+    fading = np.exp(-times) - np.exp(-2 * times)
+    late = times * np.exp(-2 * times)
+    in_g = 2 * (2 * late + np.expm1(-2 * times)) + (3 + least) * (late - fading)
+    np.testing.assert_allclose([*c.grad, *g.grad], [*[fading.sum()] * 2, in_g.sum()], rtol=1e-5)
+
+
+def test_a_solution_has_a_gradient_through_an_event():
+    model, k = birth_death().replace(events={1: {"RNA": "0"}}), leaf(10.0)
+    ft.solve(model, ft.Experiment([3]), {"k": k}).mean("RNA").backward()
+    assert float(k.grad) == pytest.approx(-np.expm1(-2), rel=1e-6)
 
 
 def test_a_module_as_a_propensity_trains():

@@ -44,7 +44,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_against_scipy(name):
+def test_against_scipy(name, route):
     (odes, by_hand), theta = CASES[name], np.array([2, 2.5])
     initial = {} if "a" in odes["A"] else {"B": 1}
     model = ft.Model([" -> X; 9 * Y"], {"a": 2, "n": 2.5}, odes=odes, initial=initial)
@@ -100,7 +100,7 @@ def test_a_narrow_bell_in_an_ode_is_not_stepped_over(inner, start):
     assert float(found) == pytest.approx(25 * np.sqrt(np.pi), rel=1e-5)
 
 
-def test_a_mean_that_crosses_a_kink_has_no_derivatives():
+def test_a_mean_that_crosses_a_kink_has_no_derivatives(route):
     reactions = [" -> A; k * min(1, K / (A + 1)) * max(1, t / 9)", "A -> ; A / 2"]
     model, method = ft.Model(reactions, {"k": 40, "K": 20}, initial={"A": 3}), ft.LNA()
     late, limit = ft.Experiment([1], 1, ["A"]), torch.tensor(20.0, requires_grad=True)
@@ -111,7 +111,7 @@ def test_a_mean_that_crosses_a_kink_has_no_derivatives():
     assert ft.fisher(model, ft.Experiment([12], 1, ["A"]), {"K": 900}, method=method)[0, 0] > 0
 
 
-def test_a_gradient_through_kinks_is_right_for_each_member():
+def test_a_gradient_through_kinks_is_right_for_each_member(route):
     a = torch.linspace(2, 3, 4, dtype=torch.float64, requires_grad=True)
     model = ft.Model([" -> X; Y"], {"a": 2}, odes={"A": "a", "Y": "min(A, 1)"})
     ft.solve(model, ft.Experiment([2]), {"a": a}).mean("X").sum().backward()

@@ -35,7 +35,7 @@ def by_hand(k, a, fast):
 
 
 @pytest.mark.parametrize(("fast", "kernel"), [(1e2, "auto"), (1e6, "auto"), (1e4, "torch")])
-def test_fast_dimers_under_the_lna(fast, kernel):
+def test_fast_dimers_under_the_lna(fast, kernel, route):
     model, method, theta = dimers(fast), ft.LNA(kernel=kernel), np.array([50, 0.02])
     experiment, (means, covariances) = ft.Experiment(TIMES, 1, ["A", "D"]), by_hand(*theta, fast)
     sides = [[by_hand(*theta * np.exp(s * h), fast) for h in 1e-3 * np.eye(2)] for s in (1, -1)]
@@ -62,7 +62,7 @@ def test_a_stiff_member_leaves_the_others_right():
     np.testing.assert_allclose(found, [by_hand(50, 0.02, f)[1][:, 0, 0] for f in fast], rtol=1e-6)
 
 
-def test_robertsons_kinetics_upstream():
+def test_robertsons_kinetics_upstream(route):
     odes = {"A": "1e4 * B * C - a * A", "B": "a * A - 1e4 * B * C - 3e7 * B^2", "C": "3e7 * B^2"}
     model = ft.Model([" -> X; 1e5 * B", "X -> ; X / 100"], {"a": 0.04}, odes=odes, initial={"A": 1})
 
