@@ -79,15 +79,15 @@ class Conditions:
         odes = range(first, first + len(model.odes) * upstream)
         return [[list(model.parameters).index(name), *odes] for name in free]
 
-    def inputs(self, lengths: Tensor) -> Tensor:
-        """(part, input, member), the fixed ones of a `Routine` with those seeds.
-
-        The matrices are some equal parts, each with those members' lengths.
-        """
-        slopes = self.batch.units(self.free)[self.sample][..., None]
-        slopes = slopes if self.slopes is None else torch.cat([slopes, self.slopes.mT], 2)
-        parts = torch.cat([self.values, slopes.flatten(1)], 1).unflatten(0, (-1, len(lengths))).mT
-        return torch.cat([parts, lengths.expand(len(parts), 1, -1)], 1)
+    def inputs(self, parts: int) -> Tensor:
+        """The values, then their derivatives by those seeds, as (part, input, matrix in it)."""
+        rows = self.values.T
+        if self.free:
+            slopes = self.batch.units(self.free)[self.sample].T[:, None]
+            if self.slopes is not None:
+                slopes = torch.cat([slopes, self.slopes.permute(2, 1, 0)], 1)
+            rows = torch.cat([rows, slopes.flatten(0, 1)])
+        return rows.unflatten(1, (parts, -1)).transpose(0, 1)
 
     def perturbed(self, reads: Collection[str], cases: int) -> tuple[Scope, dict[int, Tensor]]:
         """The values read, each moved by δ = 0 in every free parameter; and δ, (matrix, case).

@@ -1,8 +1,9 @@
 """Nonlinear equations, run by Runge–Kutta steps. Going back, autograd takes one panel at a time."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,9 +12,8 @@ from torch import Tensor
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.jumps import Jumps
-from fsptorch.dynamics.stepping import stages_of
+from fsptorch.dynamics.stepping import Slopes
 from fsptorch.dynamics.system import Collector, Leg, System
-from fsptorch.dynamics.turns import has_kinks
 from fsptorch.engine.duals import as_rows, from_rows
 from fsptorch.engine.integrator import Stalled
 from fsptorch.engine.march import filled
@@ -32,9 +32,11 @@ class NonlinearSystem(System):
 
     Attributes:
         routine: f as instructions, if it can be had.
+        kinked: Whether f may have kinks.
     """
 
     routine: Routine | None
+    kinked: bool
 
     @abstractmethod
     def fields(self, conditions: Conditions, parts: int) -> list[Field]:
@@ -50,13 +52,7 @@ class NonlinearSystem(System):
 
     def scale(self, z: Tensor) -> Tensor:
         """(member, row), the size by which each row's error is judged."""
-        return z.abs().sum(2) + z.new_tensor(self.floor(z[..., 0].numpy(force=True).T).T)
-
-    @cached_property
-    def kinked(self) -> bool:
-        """Whether f may have kinks."""
-        model = self.problem.model
-        return has_kinks(model, [reaction.propensity for reaction in model.reactions])
+        return z.abs().sum(2) + z.new_tensor(self.floor(z[..., 0].numpy(force=True).T.copy()).T)
 
     def slope(self, conditions: Conditions, z: Tensor) -> Tensor:
         """f(z)."""
@@ -136,26 +132,43 @@ class NonlinearLeg(Leg):
             own = zip(times, (each.fences for each in drive.landmarks), strict=True)
             stops = filled([np.union1d(t, f[(f > t[0]) & (f < t[-1])]) for t, f in own])
         jumps, path, pace = Jumps(drive, self.system.slope), [z], np.inf
+        stages = self._stages()
         for begin, end in zip(stops.T[:-1], stops.T[1:], strict=True):
             z = z.clone()
             jumps.apply(z, begin - drive.spans[:, 0])
-            z, pace = self._advance(z, begin, end, pace, passed)
+            z, pace = self._advance(stages(begin, end), z, begin, end, pace, passed)
             path.append(z)
         column = torch.searchsorted(*(torch.from_numpy(each.copy()) for each in (stops, times)))
         return torch.stack(path, 1)[np.arange(len(z))[:, None], column]
 
-    def _stages(self, begin: Floats, end: Floats, like: Tensor) -> Stages:
-        drive, system, span = self.drive, self.system, end - begin
-        margin, length = np.minimum(drive.nudge, span / 2), like.new_tensor(span)
+    def _stages(self) -> Callable[[Floats, Floats], Stages]:
+        """Gives them from each member's beginning to its end."""
+        drive, like = self.drive, self.drive.problem.batch.values
+        slopes, members = (
+            Slopes(self.system.routine, self.system.fields),
+            np.arange(len(drive.spans)),
+        )
+        if not drive.varies:
+            steady = slopes.steady(drive.at(members, drive.spans[:, 0]))
+            return lambda begin, end: steady(like.new_tensor(end - begin))
 
-        def conditions(u: Floats) -> Conditions:
-            times = (begin + span * u[:, None]).clip(begin + margin, end - margin)
-            return drive.at(np.tile(np.arange(len(span)), len(u)), times.ravel())
+        def conditions(begin: Floats, end: Floats, u: Floats) -> Conditions:
+            margin = np.minimum(drive.nudge, (end - begin) / 2)
+            times = (begin + (end - begin) * u[:, None]).clip(begin + margin, end - margin)
+            return drive.at(np.tile(members, len(u)), times.ravel())
 
-        return stages_of(system.routine, system.fields, conditions, length, drive.varies)
+        return lambda begin, end: slopes.varying(
+            partial(conditions, begin, end), like.new_tensor(end - begin)
+        )
 
     def _advance(
-        self, z: Tensor, begin: Floats, end: Floats, pace: float, passed: list[Floats] | None
+        self,
+        stages: Stages,
+        z: Tensor,
+        begin: Floats,
+        end: Floats,
+        pace: float,
+        passed: list[Floats] | None,
     ) -> tuple[Tensor, float]:
         """Z at the end, and the time that the next step may take."""
         drive, system, members, span = self.drive, self.system, np.arange(len(z)), end - begin
@@ -163,7 +176,7 @@ class NonlinearLeg(Leg):
         if not longest:
             return z, pace
         solver = Control(
-            self._stages(begin, end, z),
+            stages,
             system.floor,
             0.1 * system.problem.method.tolerance,
             system.kinked,

@@ -2,7 +2,6 @@
 
 import cmath
 import operator
-from collections.abc import Callable
 from functools import lru_cache, partial
 
 import numpy as np
@@ -11,10 +10,10 @@ from torch import Tensor
 
 from fsptorch.dynamics.jets import Conditions, Scope, without_nan_gradient
 from fsptorch.dynamics.setup import Setup
-from fsptorch.dynamics.stepping import routine_of, stages_of
+from fsptorch.dynamics.stepping import Slopes, routine_of
 from fsptorch.engine.duals import apply, chain_rule
-from fsptorch.engine.nonlinear.stages import Field, Stages
-from fsptorch.engine.operator import Floats, Ints
+from fsptorch.engine.nonlinear.stages import Field
+from fsptorch.engine.operator import Ints
 from fsptorch.engine.scalar.routine import Routine
 from fsptorch.model.expression import Apply
 from fsptorch.model.network import Model
@@ -27,8 +26,8 @@ class Odes:
     """
 
     def __init__(self, problem: Setup) -> None:
-        self.problem = problem
-        self._routine = _routine(problem.model, tuple(problem.free)) if problem.traces else None
+        routine = _routine(problem.model, tuple(problem.free)) if problem.traces else None
+        self.problem, self.slopes = problem, Slopes(routine, _fields)
 
     def conditions(self, samples: Ints, levels: Tensor, bands: Tensor) -> Conditions:
         """All samples at each time. Levels are (time, input), and bands (sample, ode)."""
@@ -36,12 +35,6 @@ class Odes:
         parts = levels[:, None].expand(shape), bands.expand(shape), bands.new_zeros(*shape[:2], 1)
         sample, given = np.tile(samples, len(levels)), torch.cat(parts, 2).flatten(0, 1)
         return Conditions(problem.model, problem.batch, problem.free, sample, given)
-
-    def stages(
-        self, conditions: Callable[[Floats], Conditions], length: Tensor, varies: bool
-    ) -> Stages:
-        """As `stages_of` gives them."""
-        return stages_of(self._routine, _fields, conditions, length, varies)
 
 
 @lru_cache(maxsize=16)

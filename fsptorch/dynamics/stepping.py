@@ -1,15 +1,17 @@
 """Give nonlinear equations the faster body of the Runge–Kutta stages where it can serve."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from fsptorch.dynamics.jets import Conditions, Scope
 from fsptorch.engine.nonlinear.stages import CompiledStages, Field, Stages, TorchStages
 from fsptorch.engine.operator import Floats
 from fsptorch.engine.scalar.routine import Routine
-from fsptorch.engine.scalar.tracing import Untraceable
+from fsptorch.engine.scalar.terms import Untraceable
 from fsptorch.model.network import Model
 
 
@@ -36,29 +38,38 @@ def routine_of(
         return None
 
 
-def stages_of(
-    routine: Routine | None,
-    fields: Callable[[Conditions, int], list[Field]],
-    conditions: Callable[[Floats], Conditions],
-    length: Tensor,
-    varies: bool,
-) -> Stages:
-    """For dy/du = length × f.
+@dataclass(frozen=True)
+class Slopes:
+    """f under some conditions.
 
-    Args:
+    Attributes:
         routine: Of f.
         fields: f, for each of that many equal parts of some conditions.
-        conditions: Of all members at the first of some u, then at the next, and so on.
-        length: (member,).
-        varies: Whether they depend on u.
     """
-    if varies:
-        if routine:
-            return CompiledStages(routine, lambda u: conditions(u).inputs(length))
-        return TorchStages(lambda u: fields(conditions(u), len(u)), length)
-    steady = conditions(np.zeros(1))
-    if routine:
-        inputs = steady.inputs(length)
-        return CompiledStages(routine, lambda _: inputs)
-    field = fields(steady, 1)
-    return TorchStages(lambda u: field * len(u), length)
+
+    routine: Routine | None
+    fields: Callable[[Conditions, int], list[Field]]
+
+    def steady(self, conditions: Conditions) -> Callable[[Tensor], Stages]:
+        """Gives the stages for any lengths, (member,), under each member's conditions."""
+        if self.routine:
+            return partial(_steady, self.routine, conditions.inputs(1))
+        field = self.fields(conditions, 1)
+        return partial(TorchStages, lambda u: field * len(u))
+
+    def varying(self, conditions: Callable[[Floats], Conditions], length: Tensor) -> Stages:
+        """The conditions are all members' at the first of some u, then at the next, and so on."""
+        if self.routine:
+            return CompiledStages(
+                self.routine, lambda u: _with(length, conditions(u).inputs(len(u)))
+            )
+        return TorchStages(lambda u: self.fields(conditions(u), len(u)), length)
+
+
+def _steady(routine: Routine, inputs: Tensor, length: Tensor) -> Stages:
+    fixed = _with(length, inputs)
+    return CompiledStages(routine, lambda _: fixed)
+
+
+def _with(length: Tensor, inputs: Tensor) -> Tensor:
+    return torch.cat([inputs, length.expand(len(inputs), 1, inputs.shape[2])], 1)

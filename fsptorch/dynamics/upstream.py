@@ -239,9 +239,11 @@ class Upstream:
             levels = self.experiment.input_values(model, pieces, t)
             return self._odes.conditions(self.samples, levels, bands)
 
-        varies, floor = self.experiment.varies(model, pieces), 1e-4 * self._size.numpy(force=True)
+        slopes, floor = self._odes.slopes, 1e-4 * self._size.numpy(force=True)
         solver = Control(
-            self._odes.stages(conditions, length.expand(len(y)), varies),
+            slopes.varying(conditions, length)
+            if self.experiment.varies(model, pieces)
+            else slopes.steady(conditions(np.zeros(1)))(length),
             lambda _: floor,
             self._tolerance,
             self._kinked,

@@ -255,7 +255,7 @@ class March:
 def filled(rows: Sequence[Floats]) -> Floats:
     """Rows of times as one array, the shorter ones repeating their last."""
     most = max(map(len, rows))
-    return np.stack([np.pad(row, (0, most - len(row)), "edge") for row in rows])
+    return np.array([row[np.minimum(np.arange(most), len(row) - 1)] for row in rows])
 
 
 def _widths_moved(old: Tensor, new: Tensor) -> Floats:

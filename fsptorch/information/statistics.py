@@ -139,7 +139,7 @@ def per_cell(
     )
     slopes = white @ means[..., 1:]
     if not (isinstance(method, SampleMoments) and method.means_only):
-        i, j = np.triu_indices(count)
+        i, j = np.tri(count).T.nonzero()
         pairs = (white[:, i, :, None] * white[:, j, None, :]).flatten(2)
         present = white.detach().any(2)
         noise = (present[:, i] * present[:, j] * means.new_tensor(1.0 + (i == j))).diag_embed()

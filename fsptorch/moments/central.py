@@ -19,8 +19,9 @@ from fsptorch.dynamics.jets import Conditions, Scope
 from fsptorch.dynamics.nonlinear import NonlinearSystem
 from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.stepping import routine_of
-from fsptorch.dynamics.turns import has_branches
+from fsptorch.dynamics.turns import has_branches, has_kinks
 from fsptorch.dynamics.watch import KINK, Watch
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.duals import as_columns, as_duals, as_rows
 from fsptorch.engine.nonlinear.stages import Field
 from fsptorch.engine.operator import Floats, Ints
@@ -69,10 +70,9 @@ class Central(Equations, NonlinearSystem):
         self.size = int((basis.degrees <= self._order).sum())
         self._closure = (Lognormal if method.closure == "lognormal" else Normal)(basis, self._order)
         self._view = self.like.new_tensor(as_matrix(self.views, basis))
-        self._exponents = np.array(list(basis)[: self.size])[:, channels.followed] / 2
-        self._squares = [
-            basis.get(plus(channels.units[i], channels.units[i]), 0) for i in channels.followed
-        ]
+        self._exponents = np.array(list(basis)[: self.size])[:, channels.followed]
+        squares = (plus(channels.units[i], channels.units[i]) for i in channels.followed)
+        self._squares = np.array([basis.get(alpha, 0) for alpha in squares], np.int64)
 
         keys = sorted({term[:2] for own in terms.values() for term in own})
         number = {key: n for n, key in enumerate(keys)}
@@ -87,6 +87,7 @@ class Central(Equations, NonlinearSystem):
             Products(each, self.size, self.like) for each in (gains, drifts)
         )
         self._program = self._expansion(keys)
+        self.kinked = has_kinks(problem.model, [r.propensity for r in problem.model.reactions])
         self.routine = None
         if problem.traces:
             self.routine = routine_of(problem.model, problem.free, self._of_one, self.size, True)
@@ -164,12 +165,13 @@ class Central(Equations, NonlinearSystem):
 
     def floor(self, values: Floats) -> Floats:
         """The size of the deviations in each moment."""
-        variances = np.maximum(np.abs(values[self._squares]), FLOOR)
-        return np.exp(self._exponents @ np.log(variances)) + FLOOR
+        return _deviations(values, self._squares, self._exponents)
 
-    def _flawed(self, z: Tensor) -> Tensor:
-        rows = [*range(1, 1 + len(self.channels.followed)), *self._squares]
-        return (z[:, rows, 0] < -1e-5 * self.scale(z)[:, rows].clamp_min(1)).any(1)
+    def _flawed(self, z: Tensor) -> Tensor | bool:
+        rows = np.append(np.arange(1 + len(self._squares)), self._squares)
+        if float((values := z[:, rows, 0]).min()) >= 0:
+            return False
+        return (values < -1e-5 * self.scale(z)[:, rows].clamp_min(1)).any(1)
 
     def start(self, drive: Drive) -> Tensor:
         """Z at the model's start."""
@@ -186,3 +188,14 @@ class Central(Equations, NonlinearSystem):
 
 def _lifted(mean: Tensor) -> Tensor:
     return mean.masked_fill(mean.real < 0, 0)
+
+
+@compiled
+def _deviations(values: Floats, squares: Ints, exponents: Ints) -> Floats:
+    found = np.ones(values.shape)
+    for i, square in enumerate(squares):
+        deviation = np.sqrt(np.maximum(np.abs(values[square]), FLOOR))
+        for row in range(len(found)):
+            for _ in range(exponents[row, i]):
+                found[row] *= deviation
+    return found + FLOOR

@@ -19,6 +19,8 @@ def _directions(model: Model) -> Ints:
 def independent(model: Model, matrix: Ints) -> Ints:
     """The rows of (sum, species) that are not tied to earlier ones."""
     moves = _directions(model) @ matrix.T
+    if np.linalg.matrix_rank(moves) == len(matrix):
+        return np.arange(len(matrix))
     ranks = [np.linalg.matrix_rank(moves[:, : i + 1]) for i in range(len(matrix))]
     return np.flatnonzero(np.diff(ranks, prepend=0))
 

@@ -116,10 +116,11 @@ class Equations(System):
             cumulants = basis.cumulants(cumulants, central=True)
         z = self.like.new_zeros(len(members), len(basis), 1 + free)
         z[..., 0] = cumulants
-        conditions = drive.at(members, drive.spans[:, 0])
-        formulas = [formula_of(model, law.spread) for law in model.extrinsic.values()]
-        spreads = jets(conditions, formulas, torch.is_grad_enabled())
         duals = as_duals(z, free).clone()
+        if not model.extrinsic:
+            return duals
+        formulas = [formula_of(model, law.spread) for law in model.extrinsic.values()]
+        spreads = jets(drive.at(members, drive.spans[:, 0]), formulas, torch.is_grad_enabled())
         for i, (law, spread) in enumerate(
             zip(model.extrinsic.values(), spreads, strict=True), count
         ):

@@ -8,8 +8,8 @@ import torch
 import fsptorch as ft
 from fsptorch.engine.nonlinear.stages import TorchStages
 from fsptorch.engine.scalar.elementary import exponential, logarithm
-from fsptorch.engine.scalar.terms import Term
-from fsptorch.engine.scalar.tracing import Untraceable, trace
+from fsptorch.engine.scalar.terms import Term, Untraceable
+from fsptorch.engine.scalar.tracing import trace
 
 RATES = [
     "1 / (1 + (Y / K)^n)",

@@ -113,8 +113,7 @@ class Control:
         raise Stalled(worst, u)
 
     def _size(self, y: Floats) -> Floats:
-        with np.errstate(all="ignore"):  # A step that overflows is only too long.
-            return _magnitude(y) + self.floor(y[:, 0])
+        return _magnitude(y) + self.floor(np.ascontiguousarray(y[:, 0]))
 
     def _attempt(
         self, y: Tensor, u: float, h: float, size: Floats, choice: "_Choice", least: int

@@ -1,13 +1,20 @@
 """The right-hand side of an ODE as instructions, with its sensitivities and its transpose."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from torch import Tensor
 
 from fsptorch.engine.scalar.listing import Listing
-from fsptorch.engine.scalar.terms import Term, cotangents, needed, tangents
-from fsptorch.engine.scalar.tracing import Untraceable, trace
+from fsptorch.engine.scalar.terms import (
+    Scalar,
+    Term,
+    Untraceable,
+    chained,
+    cotangents,
+    jacobian,
+)
+from fsptorch.engine.scalar.tracing import trace
 
 _MOST_TERMS = 150_000  # Beyond them, writing takes longer than torch needs to solve.
 
@@ -39,11 +46,13 @@ class Routine:
         given, length = [Term() for _ in range(values)], Term()
         slopes = [{given[i]: Term() for i in own} for own in seeds]
         rates = trace(field, [row[0] for row in y], given, most=_MOST_TERMS)
-        if len(needed(rates)) * (1 + 2 * len(seeds)) > _MOST_TERMS:
+        inputs = [*(row[0] for row in y if seeds), *(each for own in slopes for each in own)]
+        partials, columns = jacobian(rates, inputs, 3 * _MOST_TERMS), [rates]
+        if sum(map(len, partials)) * len(seeds) > _MOST_TERMS:
             raise Untraceable("too long")
-        columns = [rates] + [
-            tangents(rates, own | {row[0]: row[c] for row in y}) for c, own in enumerate(slopes, 1)
-        ]
+        for c, own in enumerate(slopes, 1):
+            moved = own | {row[0]: row[c] for row in y}
+            columns.append([_product(row, moved) for row in partials])
         self._y = [term for row in y for term in row]
         self._fixed = [*given, *(term for own in slopes for term in own.values()), length]
         self._results = [length * each for row in zip(*columns, strict=True) for each in row]
@@ -55,3 +64,10 @@ class Routine:
         weights = [Term() for _ in self._results]
         slopes = cotangents(self._results, weights, [*self._y, *self._fixed])
         return Listing.of([*self._y, *weights], self._fixed, slopes)
+
+
+def _product(partials: Mapping[Term, Scalar], moved: Mapping[Term, Term]) -> Scalar:
+    total: Scalar = 0.0
+    for each, partial in partials.items():
+        total = chained(partial, moved.get(each, 0.0), total)
+    return total

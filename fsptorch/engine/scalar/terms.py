@@ -1,12 +1,16 @@
 """Scalar formulas as graphs, and their derivatives."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum, auto
 from functools import cached_property
 from itertools import count
 from typing import Any
 
 _SERIAL = count()
+
+
+class Untraceable(Exception):  # noqa: N818
+    """A function does something that has no instruction, or has too many operations."""
 
 
 class Op(IntEnum):
@@ -157,17 +161,20 @@ def needed(results: Iterable[Scalar]) -> list[Term]:
     return sorted(found, key=lambda term: term.serial)
 
 
-def tangents(results: Sequence[Scalar], seeds: Mapping[Term, Scalar]) -> list[Scalar]:
-    """How the results move if some inputs move so: the forward mode."""
-    moved: dict[Scalar, Scalar] = {**seeds}  # type: ignore[dict-item]
+def jacobian(
+    results: Sequence[Scalar], inputs: Iterable[Term], most: int
+) -> list[dict[Term, Scalar]]:
+    """Each result's derivatives in those of the inputs that it reads: the forward mode."""
+    slopes: dict[Scalar, dict[Term, Scalar]] = {each: {each: 1.0} for each in inputs}
     for term in needed(results):
-        total: Scalar = 0.0
+        own: dict[Term, Scalar] = {}
         for i in reversed(range(len(term.arguments))):  # So that a sum begins with a plain term.
-            if term.arguments[i] in moved:
-                total = chained(term.partials[i], moved[term.arguments[i]], total)
-        if total != 0:
-            moved[term] = total
-    return [moved.get(result, 0.0) for result in results]
+            for each, slope in slopes.get(term.arguments[i], {}).items():
+                own[each] = chained(term.partials[i], slope, own.get(each, 0.0))
+        slopes[term] = {each: slope for each, slope in own.items() if slope != 0}
+        if (most := most - len(own)) < 0:
+            raise Untraceable("too long")
+    return [slopes.get(result, {}) for result in results]
 
 
 def cotangents(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fsptorch.engine.scalar.terms import Op, Scalar, Term, chained, chosen
+from fsptorch.engine.scalar.terms import Op, Scalar, Term, Untraceable, chained, chosen
 
 _TAG = 0x7FFC << 48  # A quiet NaN that no arithmetic makes.
 _MOVES = {
@@ -21,10 +21,6 @@ _MOVES = {
     *("select", "slice", "split", "squeeze", "stack", "t", "transpose", "unbind", "unsqueeze"),
     *("view", "_unsafe_view", "new_zeros", "ones_like", "zeros_like"),
 }
-
-
-class Untraceable(Exception):  # noqa: N818
-    """The function does something that has no rule, or has too many operations."""
 
 
 def trace(function: Callable[..., Tensor], *inputs: Sequence[Scalar], most: int) -> list[Scalar]:
