@@ -16,7 +16,7 @@ from fsptorch.engine.scalar.terms import (
 )
 from fsptorch.engine.scalar.tracing import trace
 
-_MOST_TERMS = 150_000  # Beyond them, writing takes longer than torch needs to solve.
+_MOST_TERMS = 50_000  # Beyond them the registers leave the cache, and torch does as well.
 
 
 class Routine:
