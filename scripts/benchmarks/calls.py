@@ -116,30 +116,26 @@ def calls() -> Iterator[Row]:
 
 
 def commands() -> Iterator[Row]:
-    """The same in new processes, on the starter studies, with their reports."""
-    with TemporaryDirectory() as folder:
-
-        def run(*words: str) -> float:
-            call = [sys.executable, "-m", "fsptorch", *words]
-            return timed(
-                partial(subprocess.run, call, cwd=folder, check=True, capture_output=True)
-            )[0]
-
-        seconds = run("new", ".", "--kind", "fit")
+    """The same in new processes, on a starter study with ten times its cells and prior samples."""
+    with TemporaryDirectory() as usual, TemporaryDirectory() as larger:
+        seconds = max(_command(folder, "new", ".", "--kind", "fit") for folder in (usual, larger))
         yield Row("commands: new", f"{seconds:.2f} s", "0.5 s", seconds <= 0.5, "")
-        study, table = Path(folder, "study.toml"), Path(folder, "cells.csv")
+        study, table = Path(larger, "study.toml"), Path(larger, "cells.csv")
         header, *cells = table.read_text().splitlines(keepends=True)
-        larger = study.read_text().replace("samples = 32", "samples = 320")
-        larger = larger.replace("cells = 500", "cells = 5000").replace('"cells.csv"', '"more.csv"')
-        Path(folder, "larger.toml").write_text(larger)
-        Path(folder, "more.csv").write_text("".join([header, *cells * 10]))
-        run("design", "study.toml", "--out", "first")  # Fills the kernel cache.
-        for name in "check", "solve", "fit", "design", "simulate", "validate":
-            few, many = (
-                run(name, f"{size}.toml", *["--out", name + size] * (name != "check"))
-                for size in ("study", "larger")
-            )
+        table.write_text("".join([header, *cells * 10]))
+        text = study.read_text()
+        Path(usual, study.name).write_text(text.replace("samples = 32", "samples = 12"))
+        text = text.replace("samples = 32", "samples = 120")
+        study.write_text(text.replace("cells = 500", "cells = 5000"))
+        for name in "fit", "check", "solve", "design", "simulate", "validate":
+            # The first run fills the kernel cache.
+            _, few, many = (_command(f, name, "study.toml") for f in (usual, usual, larger))
             yield _row(f"commands: {name}", few, many, "the starter")
+
+
+def _command(folder: str, *words: str) -> float:
+    call = [sys.executable, "-m", "fsptorch", *words]
+    return timed(partial(subprocess.run, call, cwd=folder, check=True, capture_output=True))[0]
 
 
 def _row(name: str, few: float, many: float, usual: str) -> Row:
