@@ -24,6 +24,8 @@ from fsptorch.engine.scalar.routine import Routine
 from fsptorch.errors import LimitError
 
 _MOST_TURNS = 400  # In the search for rest.
+_FEW = 40  # Steps whose errors cannot add up to much.
+_FINEST = 1e-13
 _PANEL = 4  # Steps whose graph is held at once.
 
 
@@ -118,6 +120,25 @@ def _implicit(system: Tensor, slope: Tensor, wait: Tensor, fastest: Tensor) -> T
     return step - drift.where(rounding, 0)
 
 
+@dataclass
+class _Stride:
+    """What the steps of one run hand on from stop to stop.
+
+    Attributes:
+        passed: Gets the members' times at the start of each panel.
+        pace: The time that the next step may take.
+    """
+
+    first_tolerance: float
+    passed: list[Floats] | None
+    pace: float = np.inf
+    steps: int = 0
+
+    def tolerance(self) -> float:
+        """Ever finer, since an oscillator forgets no step's error."""
+        return max(self.first_tolerance * min(_FEW / (self.steps + 1), 1), _FINEST)
+
+
 @dataclass(frozen=True)
 class NonlinearLeg(Leg):
     """Each member goes from its own stop to its next, all as one system on the unit interval."""
@@ -131,12 +152,12 @@ class NonlinearLeg(Leg):
         if drive.varies:
             own = zip(times, (each.fences for each in drive.landmarks), strict=True)
             stops = filled([np.union1d(t, f[(f > t[0]) & (f < t[-1])]) for t, f in own])
-        jumps, path, pace = Jumps(drive, self.system.slope), [z], np.inf
-        stages = self._stages()
+        jumps, path, stages = Jumps(drive, self.system.slope), [z], self._stages()
+        stride = _Stride(0.1 * drive.problem.method.tolerance, passed)
         for begin, end in zip(stops.T[:-1], stops.T[1:], strict=True):
             z = z.clone()
             jumps.apply(z, begin - drive.spans[:, 0])
-            z, pace = self._advance(stages(begin, end), z, begin, end, pace, passed)
+            z = self._advance(stages(begin, end), z, begin, end, stride)
             path.append(z)
         column = torch.searchsorted(*(torch.from_numpy(each.copy()) for each in (stops, times)))
         return torch.stack(path, 1)[np.arange(len(z))[:, None], column]
@@ -144,10 +165,8 @@ class NonlinearLeg(Leg):
     def _stages(self) -> Callable[[Floats, Floats], Stages]:
         """Gives them from each member's beginning to its end."""
         drive, like = self.drive, self.drive.problem.batch.values
-        slopes, members = (
-            Slopes(self.system.routine, self.system.fields),
-            np.arange(len(drive.spans)),
-        )
+        slopes = Slopes(self.system.routine, self.system.fields)
+        members = np.arange(len(drive.spans))
         if not drive.varies:
             steady = slopes.steady(drive.at(members, drive.spans[:, 0]))
             return lambda begin, end: steady(like.new_tensor(end - begin))
@@ -162,27 +181,17 @@ class NonlinearLeg(Leg):
         )
 
     def _advance(
-        self,
-        stages: Stages,
-        z: Tensor,
-        begin: Floats,
-        end: Floats,
-        pace: float,
-        passed: list[Floats] | None,
-    ) -> tuple[Tensor, float]:
-        """Z at the end, and the time that the next step may take."""
+        self, stages: Stages, z: Tensor, begin: Floats, end: Floats, stride: _Stride
+    ) -> Tensor:
+        """Z at the end."""
         drive, system, members, span = self.drive, self.system, np.arange(len(z)), end - begin
         margin, longest = np.minimum(drive.nudge, span / 2), span.max()
         if not longest:
-            return z, pace
+            return z
         solver = Control(
-            stages,
-            system.floor,
-            0.1 * system.problem.method.tolerance,
-            system.kinked,
-            guarded=z.requires_grad,
+            stages, system.floor, stride.tolerance, system.kinked, guarded=z.requires_grad
         )
-        first = pace / longest if pace < np.inf else 0.01
+        first = stride.pace / longest if stride.pace < np.inf else 0.01
         y = z[..., : 1 + len(system.problem.free)].permute(1, 2, 0)
         derived = system.kinked and (z.requires_grad or system.problem.free)
         side = system.sides(drive.at(members, begin + margin), y[:, 0]) if derived else None
@@ -192,8 +201,9 @@ class NonlinearLeg(Leg):
                     side = self._same_side(
                         side, step.y[:, 0], np.minimum(begin + span * step.end, end - margin)
                     )
-                if passed is not None and n % _PANEL == 0:
-                    passed.append(begin + span * step.begin)
+                if stride.passed is not None and n % _PANEL == 0:
+                    stride.passed.append(begin + span * step.begin)
+                stride.pace, stride.steps = step.pace * longest, stride.steps + 1
         except Stalled as stalled:
             member = stalled.member
             sample = drive.samples[member % len(drive.samples)]
@@ -201,10 +211,9 @@ class NonlinearLeg(Leg):
             raise LimitError(
                 f"the moment equations cannot be solved past t = {time:.6g} "
                 f"{drive.problem.batch.describe(sample)}. They blow up there, or turn "
-                "hundreds of times between two samples. Use another method, or add sample times."
+                "thousands of times between two samples. Use another method, or add sample times."
             ) from None
-        after = torch.nn.functional.pad(step.y.permute(2, 0, 1), (0, z.shape[2] - y.shape[1]))
-        return after, step.pace * longest
+        return torch.nn.functional.pad(step.y.permute(2, 0, 1), (0, z.shape[2] - y.shape[1]))
 
     def _same_side(self, before: Tensor, values: Tensor, times: Floats) -> Tensor:
         """Where f jumps, the derivatives would miss how the time of the crossing moves."""

@@ -245,7 +245,7 @@ class Upstream:
             if self.experiment.varies(model, pieces)
             else slopes.steady(conditions(np.zeros(1)))(length),
             lambda _: floor,
-            self._tolerance,
+            lambda: self._tolerance,
             self._kinked,
             curves=True,
             guarded=self._guarded,

@@ -226,3 +226,25 @@ def test_a_member_is_as_accurate_in_a_batch_as_alone():
     for fim, c in zip(found, [0.5, 30], strict=True):
         alone = ft.fisher(model, experiment, {"c": c}, free=["c"], method=method)
         assert fim_error(fim, alone) < 1e-5
+
+
+def test_errors_do_not_pile_up_over_sixty_turns_of_predator_and_prey():
+    reactions = ["X -> 2 X; X", "X + Y -> 2 Y; X * Y / 1e4", "Y -> ; 1.3 * Y"]
+    model, changes = (
+        ft.Model(reactions, initial={"X": 5000, "Y": 3000}),
+        np.array([[1, -1, 0], [0, 1, -1]]),
+    )
+
+    def slope(_, z):
+        (x, y), covariance = z[:2], z[2:].reshape(2, 2)
+        rates = np.array([x, x * y / 1e4, 1.3 * y])
+        spread = changes @ np.array([[1, 0], [y / 1e4, x / 1e4], [0, 1.3]]) @ covariance
+        return [*changes @ rates, *(spread + spread.T + changes * rates @ changes.T).ravel()]
+
+    times = np.linspace(400 / 3, 400, 3)
+    exact = solve_ivp(
+        slope, (0, 400), [5000, 3000, 0, 0, 0, 0], "DOP853", times, rtol=1e-12, atol=1e-9
+    ).y
+    found = ft.solve(model, ft.Experiment(times), method=ft.LNA())
+    for name, row in ("X", 2), ("Y", 5):
+        np.testing.assert_allclose(found.variance(name).sqrt(), exact[row] ** 0.5, rtol=1e-5)

@@ -16,7 +16,8 @@ from fsptorch.engine.nonlinear.stages import Stages
 from fsptorch.engine.operator import Floats
 from fsptorch.engine.threads import checkpoint
 
-_MOST_STEPS = 3000  # Between two stops.
+_MOST_STEPS = 3000  # Between two stops,
+_STEADY_STEPS = 100_000  # and these more in proportion to the progress, unless they are all kept.
 _PER_KINK = 100  # More for each member, since all slow down where one has a kink.
 _PATIENCE = 50  # Explicit steps before implicit ones are first tried,
 _DEARER = 20  # each of which costs about this many,
@@ -57,7 +58,7 @@ class Control:
     Attributes:
         stages: The equations.
         floor: Given y's values, (row, member), what to add to each row's own size to judge it.
-        tolerance: The share of that size which one step may be off.
+        tolerance: Gives the share of that size which the next step may be off.
         kinked: Whether f may have kinks. Steps are then held to their error of order 5, since
             longer ones could pass over a threshold that is crossed only briefly.
         curves: Whether to give each step's polynomial.
@@ -67,7 +68,7 @@ class Control:
 
     stages: Stages
     floor: Callable[[Floats], Floats]
-    tolerance: float
+    tolerance: Callable[[], float]
     kinked: bool
     curves: bool = False
     guarded: bool = False
@@ -79,7 +80,8 @@ class Control:
         offset = np.zeros(y.shape)
         if self.guarded:  # Unlike any symmetry.
             offset[:, 0] = _NEAR * size * np.linspace(0.5, 1, len(y))[:, None]
-        for _ in range(_MOST_STEPS + _PER_KINK * self.kinked * y.shape[-1]):
+        most, turn = _MOST_STEPS + _PER_KINK * self.kinked * y.shape[-1], 0
+        while (turn := turn + 1) < most + _STEADY_STEPS * u * (not self.curves):
             checkpoint()
             pace = choice.pace(pace, 1 - u)
             h, turns = 1 - u if u + 1.05 * pace > 1 else pace, 0
@@ -93,7 +95,7 @@ class Control:
             if self.guarded:
                 other = near.numpy(force=True)
                 error, worst = max((error, worst), _judge(other, size, ahead, self.kinked, 0.0))
-            error /= self.tolerance
+            error /= self.tolerance()
             # Two failures in a row show an error of low order, as at the branch point of a root.
             order = 2 if error > 1 and growth == 1 else 8
             best = h * min(max(0.9 * (error + 1e-30) ** (-1 / order), 0.2), growth)
@@ -119,7 +121,7 @@ class Control:
         self, y: Tensor, u: float, h: float, size: Floats, choice: "_Choice", least: int
     ) -> tuple[Tensor, int]:
         if choice.explicit_pace:
-            return implicit(self.stages, y, u, h, size, self.tolerance, least)
+            return implicit(self.stages, y, u, h, size, self.tolerance(), least)
         return explicit(self.stages, y, u, h, self.curves), 0
 
 
