@@ -67,13 +67,13 @@ class Products:
         pairs, column = np.unique([left, right], axis=1, return_inverse=True)
         self.left, self.right = torch.from_numpy(pairs.astype(np.int64)).to(like.device)
         places = torch.from_numpy(np.stack([output, column.ravel()]).astype(np.int64))
-        matrix = torch.sparse_coo_tensor(
-            places.to(like.device),
-            like.new_tensor(weight),
-            (size, len(self.left)),
-            device=like.device,
-            check_invariants=False,
-        )
+        with torch.sparse.check_sparse_tensor_invariants():  # Torch 2.11 warns despite the keyword.
+            matrix = torch.sparse_coo_tensor(
+                places.to(like.device),
+                like.new_tensor(weight),
+                (size, len(self.left)),
+                device=like.device,
+            )
         matrix = matrix.to_dense() if size <= _DENSE else matrix.coalesce()
         self._matrices = {dtype: matrix.to(dtype) for dtype in (torch.float64, torch.complex128)}
 
