@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import fsptorch as ft
+from tests import random_lna
 from tests.conftest import CARD
 from tests.random_networks import Network
 
@@ -122,6 +123,19 @@ def test_the_moment_methods(seed):
         assert_moments(ft.solve(*arguments, **options), network.observed, p)
         exact = network.moment_information(gaussian=kind is not ft.SampleMoments)
         assert_information(ft.fisher(*arguments, **options), exact)
+
+
+@pytest.mark.parametrize("seed", sorted({118, *SEEDS[: max(6, len(SEEDS) // 2)]}))
+def test_the_lna_of_a_nonlinear_network(seed):
+    """118 is just stiff enough for explicit steps to be noisy, and has a very weak direction."""
+    network = random_lna.drawn(seed)
+    (mean, variance), arguments = random_lna.solved(network), (network.model, network.experiment)
+    options = {"method": ft.LNA(kernel="torch" if seed % 5 == 4 else "auto"), "device": CARD}
+    found, name = ft.solve(*arguments, **options), network.observed
+    np.testing.assert_allclose(found.mean(name).cpu(), mean[:, 0].real, 1e-5, 1e-9)
+    if variance.real.min() > 1e-11:  # A much smaller one counts as none.
+        np.testing.assert_allclose(found.variance(name).cpu(), variance[:, 0].real, 2e-5)
+        assert_information(ft.fisher(*arguments, **options), random_lna.information(mean, variance))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.jumps import Jumps
+from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.stepping import Slopes
 from fsptorch.dynamics.system import Collector, Leg, System
 from fsptorch.engine.duals import as_rows, from_rows
@@ -25,6 +26,7 @@ from fsptorch.errors import LimitError
 
 _MOST_TURNS = 400  # In the search for rest.
 _FEW = 40  # Steps whose errors cannot add up to much.
+_SENSITIVE = 0.02  # A Fisher matrix's weakest directions rest on small differences of derivatives.
 _FINEST = 1e-13
 _PANEL = 4  # Steps whose graph is held at once.
 
@@ -129,14 +131,15 @@ class _Stride:
         pace: The time that the next step may take.
     """
 
-    first_tolerance: float
+    problem: Setup
     passed: list[Floats] | None
     pace: float = np.inf
     steps: int = 0
 
     def tolerance(self) -> float:
         """Ever finer, since an oscillator forgets no step's error."""
-        return max(self.first_tolerance * min(_FEW / (self.steps + 1), 1), _FINEST)
+        share = min(_FEW / (self.steps + 1), _SENSITIVE if self.problem.free else 1)
+        return max(0.1 * share * self.problem.method.tolerance, _FINEST)
 
 
 @dataclass(frozen=True)
@@ -153,7 +156,7 @@ class NonlinearLeg(Leg):
             own = zip(times, (each.fences for each in drive.landmarks), strict=True)
             stops = filled([np.union1d(t, f[(f > t[0]) & (f < t[-1])]) for t, f in own])
         jumps, path, stages = Jumps(drive, self.system.slope), [z], self._stages()
-        stride = _Stride(0.1 * drive.problem.method.tolerance, passed)
+        stride = _Stride(drive.problem, passed)
         for begin, end in zip(stops.T[:-1], stops.T[1:], strict=True):
             z = z.clone()
             jumps.apply(z, begin - drive.spans[:, 0])
