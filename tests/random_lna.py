@@ -45,7 +45,7 @@ def solved(network):
 
     z = np.zeros((count, 1 + size, size), complex)
     z[:, 0], found = [network.start[name] for name in names], {}
-    levels, floor = {0.0: 1} | network.switches, 1e-14 * np.tile([1, STEP], z.size)
+    levels, floor = {0.0: 1} | network.switches, 1e-13 * np.tile([1, STEP], z.size)
     for span in pairwise(sorted({*levels, *network.times})):
         level = levels[max(time for time in levels if time <= span[0])]
         path = odeint(

@@ -55,11 +55,12 @@ def allocate(objective: Objective, purse: Purse) -> tuple[Floats, float | None]:
     criterion = objective.criterion
     if not _concave(objective):
         return amounts, None
-    with torch.enable_grad():
-        at = objective.base.new_tensor(relaxed).requires_grad_()
-        top = criterion.score(objective.merit_of(_total(objective, at) + objective.ridge))[0]
-        slope = torch.autograd.grad(top, at)[0].cpu().numpy()
-    ceiling = top.detach() + float(slope @ (purse.best_for(slope) - relaxed))
+    top, slope = _tangent(
+        objective,
+        lambda total: criterion.score(objective.merit_of(total + objective.ridge)),
+        relaxed,
+    )
+    ceiling = objective.base.new_tensor(top + slope @ (purse.best_for(slope) - relaxed))
     score = criterion.score(objective.merit_of(_total(objective, amounts)))[0]
     bound = float(criterion.gain(ceiling, score, objective.directions))
     return amounts, max(bound, 1.0) if 0 < bound < np.inf else None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fsptorch.dynamics.jets import Conditions, Scope
 from fsptorch.dynamics.landmarks import PRECISION, Landmarks, scan
+from fsptorch.dynamics.scrutiny import upstream_of
 from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.upstream import Upstream
 from fsptorch.dynamics.watch import JUMP, Watch
@@ -83,7 +84,7 @@ class Drive:
         for stretch in stretches:
             experiment = stretch.experiment
             if problem.model.odes and experiment not in upstreams:
-                upstreams[experiment] = Upstream(problem, experiment, samples)
+                upstreams[experiment] = upstream_of(problem, experiment, samples)
             pieces, upstream = experiment.pieces(stretch.start), upstreams.get(experiment)
             exposures.append(Exposure(experiment, pieces, stretch.start, stretch.end, upstream))
         return cls(problem, exposures, samples)
@@ -234,7 +235,7 @@ class Drive:
     def readings(cls, problem: Setup, experiment: Experiment) -> Scope:
         """All that is no count at each of an experiment's times, as (sample, time, 1)."""
         samples, times = np.arange(len(problem.batch)), np.array(experiment.times)
-        upstream = Upstream(problem, experiment, samples) if problem.model.odes else None
+        upstream = upstream_of(problem, experiment, samples) if problem.model.odes else None
         exposures = [Exposure(experiment, experiment.pieces(t), t, t, upstream) for t in times]
         found = cls(problem, exposures, samples).at(
             np.arange(len(samples) * len(times)), times.repeat(len(samples))

@@ -1,6 +1,7 @@
-"""Attach results to autograd. The backward pass is one adjoint solve for each experiment.
+"""Attach results to autograd.
 
-For a few parameters, a solve with their sensitivities costs less than that.
+The backward pass is a solve with the sensitivities of a few parameters where those serve, and else
+one adjoint solve for each experiment.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,7 +31,7 @@ LossOf = Callable[[Tensor, Experiment, Ints, Batch], Loss]
 # their relative effect on the solution. Both are (sample, free), in `Batch.units`.
 Forward = Callable[[Any, Tensor], tuple[Tensor, Tensor]]
 _MOST_FREE = 31
-_FAINT = 1e-3  # A smaller effect would be lost in the error that is allowed for the solution.
+_FAINT = 1e-4  # A smaller effect would be lost in the error that is allowed for the solution.
 
 
 class Tape:
@@ -64,7 +65,17 @@ class Tape:
 
         def pull(slope: Tensor) -> list[Tensor]:
             self._check_functions()
-            return (forward and self._push(slope, forward)) or self._pull(slope, system, loss_of)
+            if not slope.isfinite().all():
+                raise InputError(
+                    "the loss has no finite slope in the result, as with the root or the "
+                    "logarithm of a probability that is 0."
+                )
+            found = (forward and self._push(slope, forward)) or self._pull(slope, system, loss_of)
+            if not all(each.isfinite().all() for each in found):
+                raise ModelError(
+                    "the gradient is not finite: a rate is not differentiable at these values."
+                )
+            return found
 
         return _Solved.apply(result, pull, *self._inputs)
 
@@ -125,10 +136,6 @@ class Tape:
             for found in parallel_map(reverse, tasks[first : first + 16], problem.budget.workers):
                 for leaf, gradient in found:
                     totals[id(leaf)] += gradient
-        if not all(total.isfinite().all() for total in totals.values()):
-            raise ModelError(
-                "the gradient is not finite: a rate is not differentiable at these values."
-            )
         every, count = list(totals.values()), len(totals) - len(self._weights)
         return [*every[:count], *_direct(self._weights, every[count:])]
 

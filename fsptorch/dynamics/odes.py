@@ -20,9 +20,10 @@ from fsptorch.model.network import Model
 
 
 class Odes:
-    """dy/dt. Where that fails, a quantity that is barely negative is read as 0, for a root's sake.
+    """dy/dt. Where that is not finite, a barely negative quantity is read as 0, for a root's sake.
 
-    In their conditions, each quantity's own place holds how far below 0 that goes.
+    The values of y come apart from the conditions. So those have each quantity's place free for
+    its band, which is how far below 0 counts as barely.
     """
 
     def __init__(self, problem: Setup) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fsptorch.dynamics.drive import Drive, Exposure
 from fsptorch.dynamics.jumps import Jumps
+from fsptorch.dynamics.scrutiny import upstream_of
 from fsptorch.dynamics.system import Collector, Leg, System
-from fsptorch.dynamics.upstream import Upstream
 from fsptorch.engine.adjoint import NODES, in_reverse
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import InputError
@@ -39,7 +39,7 @@ class Reversal:
         self.members, self.variables, self.upstream = np.arange(len(samples)), list(variables), None
         if problem.model.odes:
             # Its knots stand in for it, so that its long graph is gone through only once.
-            self.upstream = Upstream(problem, experiment, samples)
+            self.upstream = upstream_of(problem, experiment, samples)
             for knot in self.upstream.knots:
                 knot.requires_grad_()
             self.variables += self.upstream.knots

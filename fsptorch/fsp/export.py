@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fsptorch.dynamics.drive import Drive, Exposure
+from fsptorch.dynamics.scrutiny import upstream_of
 from fsptorch.dynamics.setup import Setup
-from fsptorch.dynamics.upstream import Upstream
 from fsptorch.engine.devices import Device
 from fsptorch.errors import InputError
 from fsptorch.fsp.lattice import Counts, distinct, locate
@@ -73,7 +73,7 @@ def generator(
         np.arange(len(batch)),
         Experiment([max(at, *experiment.times)], inputs=experiment.inputs),
     )
-    upstream = Upstream(problem, until, samples) if model.odes else None
+    upstream = upstream_of(problem, until, samples) if model.odes else None
     exposure = Exposure(experiment, experiment.pieces(at), experiment.start, at, upstream)
     drive = Drive(problem, [exposure], samples)
     first = initial(problem, drive)

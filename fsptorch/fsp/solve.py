@@ -26,6 +26,8 @@ from fsptorch.protocol.tree import Tree
 SHARES = 1e-3, 1e-5, 0.03
 Moment = tuple[str, int]
 Reduction = Callable[[Snapshots], Tensor]  # What is kept in place of their z.
+_MISSED = 1e-12  # The (Σ |s|)² that a gradient may leave out.
+_LOST = 1e-9  # The usual leak. Times the lost Σ s² / p, it bounds the lost (Σ |s|)².
 _MOST_SENSITIVITIES = 4e6  # Of one member. Beyond, the adjoint pass needs less memory.
 
 
@@ -84,11 +86,12 @@ def solution_of(problem: Problem, experiment: Experiment, moment: Moment | None 
         weights = added(slope[:, 0], readings)
         reduce = partial(_weighed, states, weights)
         parts = _solved(replace(sensitive, on_states=None), experiment, moment, reduce)[0]
-        found = weights.new_zeros(*weights.shape[:2], 2, sensitive.width)
+        found = weights.new_zeros(*weights.shape[:2], 3, sensitive.width)
         for part in parts:
             found[part.sample, part.mark] = part.z
         found = found[..., 1 : 1 + len(sensitive.free)]
-        return found[:, :, 0].sum(1), found[:, :, 1].amax(1)
+        gradient, effect, missed = found.unbind(2)
+        return gradient.sum(1), effect.amax(1) * (missed.amax(1) < _MISSED)
 
     affordable = effort.states * len(batch.tracked or batch.names) < _MOST_SENSITIVITIES
     probability = tape.attach(p[:, None], tape.system, loss_of, forward if affordable else None)
@@ -118,10 +121,15 @@ def _distributions(snapshots: Snapshots) -> Tensor:
 
 
 def _weighed(states: Counts, weights: Tensor, snapshots: Snapshots) -> Tensor:
-    """(snapshot, 2, column): z summed with its weights, (sample, reading, state); and its size."""
-    places = locate(states, snapshots.states)
-    own = weights[snapshots.sample, snapshots.mark][:, places] * weights.new_tensor(places >= 0)
-    return torch.cat([own[:, None] @ snapshots.z, snapshots.z.abs().sum(1, keepdim=True)], 1)
+    """(snapshot, 3, column): z summed with its weights, which are (sample, reading, state).
+
+    Then its size; and the square of what lies off those states, where a rate of 0 would lead.
+    """
+    places, z = locate(states, snapshots.states), snapshots.z
+    known = weights.new_tensor(places >= 0)
+    own = weights[snapshots.sample, snapshots.mark][:, places] * known
+    off = ((1 - known) @ z.abs()) ** 2 + _LOST * snapshots.loss.diagonal(dim1=1, dim2=2)
+    return torch.stack([(own[:, None] @ z)[:, 0], z.abs().sum(1), off], 1)
 
 
 def _assembled(

@@ -33,6 +33,8 @@ from fsptorch.moments.monomials import Basis, Power, Products, as_matrix, diviso
 from fsptorch.moments.program import Later, Program
 from fsptorch.moments.taylor import Value
 
+_PAST = 1e-2  # Of a mean, which stands for its past variance.
+
 
 class Central(Equations, NonlinearSystem):
     """The rows are 1, the means, and the central moments that the observed ones need."""
@@ -183,7 +185,9 @@ class Central(Equations, NonlinearSystem):
     def _observe(self, z: Tensor) -> tuple[Tensor, Tensor]:
         moments = self._extended(as_rows(z, len(self.problem.free))).movedim(0, -1)
         found = self.seen.cumulants(moments @ self._view.T.to(moments.dtype), central=True)
-        return as_columns(found, z.shape[2]), moments[0].real.abs() @ self._view[self.squares].T
+        # In a conserved total, the rounding from when the counts varied never fades.
+        views = self._view[self.squares] + _PAST * self._view[1 : 1 + len(self.squares)]
+        return as_columns(found, z.shape[2]), moments[0].real.abs() @ views.T
 
 
 def _lifted(mean: Tensor) -> Tensor:

@@ -38,7 +38,9 @@ class Derivation:
         """The matrix is (observable, species)."""
         assert isinstance(problem.method, MomentMethod)
         device, observed = problem.batch.values.device, tuple(map(tuple, matrix.tolist()))
-        return _kept(cls(problem.model, (*problem.free,), problem.method, device, observed, order))
+        own = cls(problem.model, (*problem.free,), problem.method, device, observed, order)
+        # A function of constants is worked out at once, and a module's weights may change.
+        return own if problem.model.functions else _kept(own)
 
     @cached_property
     def channels(self) -> Channels:

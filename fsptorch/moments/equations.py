@@ -80,8 +80,10 @@ class Equations(System):
         count, flat = len(self.matrix), cumulants.flatten(0, 1)
         pairs = [self.seen[power(count, i, j)] for i in range(count) for j in range(count)]
         covariance, variances = flat[:, pairs].view(-1, count, count), flat[:, self.squares].abs()
-        flaw = whiten(covariance, covariance[..., :0], variances + FLOOR, _CANCELLED)[1]
-        negative = (flat[:, 1 : 1 + count] < -FLOOR - 1e-6 * variances.sqrt()).any(1)
+        means = flat[:, 1 : 1 + count]
+        scale = variances + FLOOR + 1e-5 * means.abs()
+        flaw = whiten(covariance, covariance[..., :0], scale, _CANCELLED)[1]
+        negative = (means < -FLOOR - 1e-6 * variances.sqrt()).any(1)
         for row in (negative | ~(flaw < 1e-5) | self._flawed(z)).nonzero()[:1, 0].tolist():
             what = "a mean" if negative[row] else "a mean or a covariance"
             raise self.impossible(what, samples[row // len(times)], times[row % len(times)])

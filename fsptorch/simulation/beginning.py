@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from fsptorch.dynamics.drive import Drive, Exposure
+from fsptorch.dynamics.scrutiny import upstream_of
 from fsptorch.dynamics.setup import Setup
-from fsptorch.dynamics.upstream import Upstream
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import LimitError
 from fsptorch.fsp.method import FSP
@@ -35,7 +35,7 @@ def first_states(setup: Setup, experiment: Experiment, samples: Ints) -> tuple[I
     states, chances = model.initial.states(model.species)
     if not model.stationary:
         return states.astype(np.int64), np.tile(chances, (len(samples), 1)), 0.0
-    upstream = Upstream(setup, experiment, samples) if model.odes else None
+    upstream = upstream_of(setup, experiment, samples) if model.odes else None
     exposure = Exposure(experiment, experiment.pieces(start), start, start, upstream)
     with suppress(LimitError):
         if not model.extrinsic:

@@ -8,8 +8,8 @@ import torch
 
 from fsptorch.dynamics.drive import Drive, Exposure
 from fsptorch.dynamics.jets import Scope
+from fsptorch.dynamics.scrutiny import upstream_of
 from fsptorch.dynamics.setup import Setup
-from fsptorch.dynamics.upstream import Upstream
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.errors import LimitError
 from fsptorch.protocol.experiment import Experiment
@@ -43,7 +43,7 @@ class Timeline:
         """After a wait at rest, and with no span longer than that."""
         start, end = experiment.start, max(experiment.times)
         marks = [*setup.model.events, *(t for s in experiment.inputs.values() for t in s.breaks)]
-        upstream = Upstream(setup, experiment, samples) if setup.model.odes else None
+        upstream = upstream_of(setup, experiment, samples) if setup.model.odes else None
 
         def drive(begin: float, finish: float) -> Drive:
             exposure = Exposure(experiment, experiment.pieces(begin), begin, finish, upstream)

@@ -139,6 +139,22 @@ def test_a_parameter_of_little_effect_has_its_true_gradient(least, method, route
     np.testing.assert_allclose([*c.grad, *g.grad], [*[fading.sum()] * 2, in_g.sum()], rtol=1e-5)
 
 
+@pytest.mark.parametrize("initial", [{}, {"X": 5}, ft.Stationary()], ids=repr)
+@pytest.mark.parametrize("share", [1, 1 - 1e-12])
+def test_a_rate_that_a_parameter_takes_to_zero_gives_no_silent_zero(share, initial, route):
+    reactions = [" -> A; 10 * p", " -> X; 10 * (1 - p)", "A -> ; A", "X -> ; X"]
+    model = ft.Model(reactions, {"p": 1}, initial=initial)
+    mean = ft.solve(model, ft.Experiment([3]), {"p": leaf(share)}).mean("X")
+    with pytest.raises(ft.ModelError, match="would allow new counts"):
+        mean.backward()
+
+
+def test_a_loss_without_a_slope_is_named():
+    p = ft.solve(birth_death(), ft.Experiment([0, 1]), {"k": leaf(10.0)}).marginal("RNA")
+    with pytest.raises(ft.InputError, match="no finite slope"):
+        p.sqrt().sum().backward()
+
+
 def test_a_solution_has_a_gradient_through_an_event():
     model, k = birth_death().replace(events={1: {"RNA": "0"}}), leaf(10.0)
     ft.solve(model, ft.Experiment([3]), {"k": k}).mean("RNA").backward()

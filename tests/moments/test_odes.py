@@ -117,3 +117,24 @@ def test_a_gradient_through_kinks_is_right_for_each_member(route):
     ft.solve(model, ft.Experiment([2]), {"a": a}).mean("X").sum().backward()
     # The mean is 2 − 1 / a + 1 / (6 a²).
     torch.testing.assert_close(a.grad, a.detach() ** -2 - a.detach() ** -3 / 3, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("days", [25, 40, 150])
+def test_a_population_that_a_drug_nearly_kills_regrows_on_time(days):
+    odes = {"A": "A * (1 - A) - 2 * u * A", "Y": "max(0, A - 0.2) * (1 - u)"}
+    model = ft.Model([" -> X; A"], inputs={"u": 0}, odes=odes, initial={"A": 1})
+    experiment = ft.Experiment([days, 2 * days], inputs={"u": ft.Steps({0: 1, days: 0})})
+    left = 1 / (2 * np.exp(days) - 1)
+    found = ft.solve(model, experiment).mean("X").diff()
+    assert float(found) == pytest.approx(np.log1p(left * np.expm1(days)), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("odes", "start"),
+    [({"A": "A * (1 - A)"}, 1e-20), ({"A": "(1e-20 + A) * (1 - A)"}, 0)],
+    ids=["seed", "mutation"],
+)
+def test_growth_from_almost_nothing(odes, start):
+    model = ft.Model([" -> X; A"], odes=odes, initial={"A": start})
+    found = ft.solve(model, ft.Experiment([47])).mean("X")
+    assert float(found) == pytest.approx(np.log1p(1e-20 * np.expm1(47)), rel=1e-6)

@@ -80,3 +80,40 @@ def test_robertsons_kinetics_upstream(route):
     assert float(ft.fisher(model, experiment)) == pytest.approx((slopes**2 / exact).sum(), rel=1e-5)
     ft.solve(model, experiment, {"a": a}, method=ft.Gaussian()).mean("X").sum().backward()
     assert float(0.04 * a.grad) == pytest.approx(slopes.sum(), rel=1e-5)
+
+
+def test_an_ultrasensitive_cascade_has_a_gradient_in_its_input():
+    def tier(above, own):
+        return f"1e4 * ({above} * (1 - {own}) / (1.05 - {own}) - 0.4 * {own} / (0.05 + {own}))"
+
+    odes = {"A": "(u - A) / 20", "B": tier("A", "B"), "C": tier("B", "C")}
+    model = ft.Model([" -> X; 10 * C", "X -> ; X / 10"], inputs={"u": 0}, odes=odes)
+
+    def mean(level):
+        experiment = ft.Experiment([60], inputs={"u": ft.Steps([(0, level), (25, 0)])})
+        return ft.solve(model, experiment, method=ft.LNA()).mean("X").sum()
+
+    mean(level := torch.tensor(1.0, dtype=torch.float64, requires_grad=True)).backward()
+    assert float(level.grad) == pytest.approx(float(mean(1.001) - mean(0.999)) / 2e-3, rel=1e-4)
+
+
+def test_a_relaxation_oscillator():
+    odes = {"A": "1000 * (A - A^3 / 3 - B + 0.5)", "B": "0.08 * (A + 0.7 - 0.8 * B)"}
+    model = ft.Model([" -> X; 3 + A", "X -> ; X"], odes=odes, initial={"A": 1})
+
+    def slope(_, y):
+        a, b, x = y
+        return [1000 * (a - a**3 / 3 - b + 0.5), 0.08 * (a + 0.7 - 0.8 * b), 3 + a - x]
+
+    exact = solve_ivp(slope, (0, 60), [1, 0, 0], "LSODA", rtol=1e-11, atol=1e-12).y[2, -1]
+    found = ft.solve(model, ft.Experiment([60]), method=ft.LNA()).mean("X")
+    assert float(found) == pytest.approx(exact, rel=1e-6)
+
+
+@pytest.mark.parametrize("binding", [1, 100, 1000])
+def test_an_enzyme_that_uses_up_its_substrate(binding):
+    reactions = ["E + S -> C; b * E * S", "C -> E + S; 30 * b * C", "C -> E + P; k * C"]
+    model = ft.Model(reactions, {"b": binding, "k": 1}, initial={"E": 50, "S": 200})
+    found = ft.solve(model, ft.Experiment(range(60, 101, 10)), method=ft.LNA())
+    np.testing.assert_allclose(found.mean("P"), 200, rtol=1e-9)
+    assert not ft.fisher(model, ft.Experiment([90], 1, ["E", "P"]), method=ft.LNA()).any()

@@ -66,7 +66,7 @@ def test_varying_inputs_and_odes_in_whole_and_part_vectors(monkeypatch, count):
 
 def test_equations_are_kept_but_no_parameter_or_function_is():
     weight = torch.tensor(1.0, dtype=torch.float64)
-    reactions, functions = [" -> X; k * f(1 + 0 * X^2)"], {"f": lambda x: weight * x}
+    reactions, functions = [" -> X; k * f(1) / (1 + 0 * X)"], {"f": lambda x: weight * x}
     model = ft.Model(reactions, {"k": 1}, functions=functions)
     for k, factor in (1, 1), (2, 1), (2, 3):
         weight.fill_(factor)

@@ -17,7 +17,8 @@ from fsptorch.engine.operator import Floats
 from fsptorch.engine.threads import checkpoint
 
 _MOST_STEPS = 3000  # Between two stops,
-_STEADY_STEPS = 100_000  # and these more in proportion to the progress, unless they are all kept.
+_STEADY_STEPS = 100_000  # and these more in proportion to the progress,
+_KEPT = 4e6  # as far as their curves hold at most this many unknowns.
 _PER_KINK = 100  # More for each member, since all slow down where one has a kink.
 _PATIENCE = 50  # Explicit steps before implicit ones are first tried,
 _DEARER = 20  # each of which costs about this many,
@@ -81,7 +82,8 @@ class Control:
         if self.guarded:  # Unlike any symmetry.
             offset[:, 0] = _NEAR * size * np.linspace(0.5, 1, len(y))[:, None]
         most, turn = _MOST_STEPS + _PER_KINK * self.kinked * y.shape[-1], 0
-        while (turn := turn + 1) < most + _STEADY_STEPS * u * (not self.curves):
+        more = min(_STEADY_STEPS, _KEPT / y.numel()) if self.curves else _STEADY_STEPS
+        while (turn := turn + 1) < most + more * u:
             checkpoint()
             pace = choice.pace(pace, 1 - u)
             h, turns = 1 - u if u + 1.05 * pace > 1 else pace, 0
@@ -104,12 +106,14 @@ class Control:
             else:  # A step that was cut to meet the end says little about the next.
                 pace, growth = max(best, pace) if h < pace else best, 10.0
                 end, y, size = 1.0 if h == 1 - u else u + h, outputs[0], ahead
-                yield Step(u, end, y, choice.explicit_pace or pace, outputs)
+                yield Step(u, end, y, choice.rival if choice.implicit else pace, outputs)
                 if (u := end) == 1:
                     return
                 if self.guarded:
                     offset = other[0] - found[0]
-                    offset /= (_magnitude(offset) / (_NEAR * size)).max(0).clip(min=1)
+                    # Seldom, since that sets off the fast modes again.
+                    excess = (_magnitude(offset) / (_NEAR * size)).max(0)
+                    offset /= np.where(excess > 10, 10 * excess, 1)
             if u + pace == u or pace < 1e-100:
                 break
         raise Stalled(worst, u)
@@ -120,7 +124,7 @@ class Control:
     def _attempt(
         self, y: Tensor, u: float, h: float, size: Floats, choice: "_Choice", least: int
     ) -> tuple[Tensor, int]:
-        if choice.explicit_pace:
+        if choice.implicit:
             return implicit(self.stages, y, u, h, size, self.tolerance(), least)
         return explicit(self.stages, y, u, h, self.curves), 0
 
@@ -129,22 +133,25 @@ class _Choice:
     """Tries implicit steps when many explicit ones lie ahead, and keeps them while they pay.
 
     Attributes:
-        explicit_pace: What it was when they began, or 0 while the steps are explicit.
+        implicit: Whether the steps are, now.
+        rival: The explicit steps' pace, when they last went.
     """
 
     def __init__(self, allowed: bool) -> None:
-        self.explicit_pace, self._turns, self._patience = 0.0, 0, _PATIENCE if allowed else np.inf
+        self.implicit, self.rival, self._turns = False, 0.0, 0
+        self._patience = _PATIENCE if allowed else np.inf
 
     def pace(self, pace: float, left: float) -> float:
         """For the next attempt."""
         self._turns += 1
-        if self.explicit_pace:
-            self._turns *= pace < _DEARER * self.explicit_pace
-            if self._turns > _TRIAL:
-                pace = min(pace, self.explicit_pace)
-                self.explicit_pace, self._turns, self._patience = 0.0, 0, 2 * self._patience
-        elif self._turns > self._patience and left > _TRIAL * _DEARER * pace:
-            self.explicit_pace, self._turns = pace, 0
+        if not self.implicit:
+            self.rival = pace
+            if self._turns > self._patience and left > _TRIAL * _DEARER * pace:
+                self.implicit, self._turns, self._patience = True, 0, 2 * self._patience
+        elif pace >= _DEARER * self.rival:
+            self._turns, self._patience = 0, _PATIENCE
+        elif self._turns > _TRIAL:
+            self.implicit, self._turns, pace = False, 0, min(pace, self.rival)
         return pace
 
 
