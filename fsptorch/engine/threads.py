@@ -78,6 +78,12 @@ def share(work: Callable[[NDArray[np.int64]], object], loads: NDArray[np.float64
         parallel_map(work, [items[place == each] for each in np.unique(place)])
 
 
+def in_ranges(work: Callable[[int, int], Result], size: int, load: float) -> list[Result]:
+    """Call `work(start, stop)` on ranges that cover the items, each of which has that load."""
+    parts = max(1, min(torch.get_num_threads(), size, int(size * load // _WORK_PER_THREAD)))
+    return parallel_map(lambda n: work(size * n // parts, size * (n + 1) // parts), range(parts))
+
+
 def in_step(work: Callable[[int, int], None], parts: int, turns: int) -> None:
     """Call `work(part, turn)` on a thread for each part. A turn waits for the one before."""
     barrier = threading.Barrier(parts)

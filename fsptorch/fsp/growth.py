@@ -6,13 +6,15 @@ the traffic through each, which is what would leak if it were left out.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numba
 import numpy as np
 
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.fsp import paths
-from fsptorch.fsp.lattice import NEGATIVE, Counts, Lattice
+from fsptorch.fsp.lattice import Counts, Lattice
 
 _FEWEST = 300  # States to explore in a round.
 _MOST_CANDIDATES = 12  # Per state that may be chosen.
@@ -47,42 +49,38 @@ class Guess:
     def likely(self, weight: Floats) -> Counts:
         """The states whose weight passes 1, given that of each open state."""
         lattice, _, best = self._follow(weight)
-        return lattice.states[self.closed :][best > 0]
+        return lattice.states[best > 0]
 
     def needed(self, weight: Floats) -> Counts:
         """The states outside which about 1 would leak, given what starts in each open state."""
         weight = weight.clip(max=1e280)
-        lattice, rates, best = self._follow(_GENEROUS * weight)
+        lattice, search, best = self._follow(_GENEROUS * weight)
         rows = np.flatnonzero(best > 0)
-        rates = rates.take(rows, 0)
-        exits = rates @ np.ones(rates.shape[1]) + 1 / self.horizon
+        rates = search.rates.take(rows, 0)
+        exits = rates @ np.ones(rates.shape[1]) + 1 / search.horizon
         traffic = best[rows] / _GENEROUS
         if not self.closed:  # All the time is spent somewhere.
-            traffic *= self.horizon * (weight.sum() / (traffic / exits).sum())
+            traffic *= search.horizon * (weight.sum() / (traffic / exits).sum())
         if len(rows) > _WORTH_SWEEPS:
             source = np.pad(weight, (0, len(best) - len(weight)))[rows]
-            place = np.full(len(lattice.states) + 2, -1)  # The last two are for no state at all.
-            place[self.closed + rows] = np.arange(len(rows))
-            target = place.take(lattice.target.take(self.closed + rows, 0))
-            _sweep(target, rates, exits, source, traffic)
+            _sweep(*_inflows(lattice.target, rows, rates, exits), source, traffic)
         else:
             traffic *= _UNSWEPT
         order = np.argsort(traffic)
-        return lattice.states.take(self.closed + rows[order[traffic[order].cumsum() > 1]], 0)
+        return lattice.states.take(rows[order[traffic[order].cumsum() > 1]], 0)
 
-    def _follow(self, weight: Floats) -> tuple[Lattice, Floats, Floats]:
-        """The lattice; and for its open states, their rates and any likelihood that passes."""
+    def _follow(self, weight: Floats) -> tuple[Lattice, paths.Search, Floats]:
+        """The lattice, the search, and the likelihood of each open state if it passes."""
         seeds = edge = np.flatnonzero(weight > 1)
         count, floor, reached, most = _FEWEST, 1.0, len(seeds), self.most + len(seeds)
-        lattice = Lattice(self.states, self.changes, 8 * count + len(self.states) // 2)
-        lattice.target[: self.closed] = NEGATIVE
-        search, first = paths.Search(self.changes, weight, self.horizon), self.closed
+        lattice = Lattice(self.states, self.changes, 8 * count + len(self.states), self.closed)
+        search = paths.Search(self.changes, weight, self.horizon, len(self.states))
         room = min(_MOST_CANDIDATES * most, _MOST_NUMBERS // (1 + sum(self.changes.shape)))
         while True:
-            lattice.explore(first + edge, count, count)
-            new = lattice.states[first + len(search.rates) :]
+            lattice.explore(edge, count, count)
+            new = lattice.states[len(search.rates) :]
             search.extend(new, self.rates(new))
-            edge, risen = search.spread(lattice.target[first:], first, edge, floor)
+            edge, risen = search.spread(lattice.target, edge, floor)
             if (reached := reached + risen) > most:
                 floor, reached = np.partition(search.best, -most)[-most], most
                 edge = edge[search.best[edge] > floor]
@@ -94,7 +92,7 @@ class Guess:
             )
         best = search.best * (search.best > floor)
         best[seeds] = search.best[seeds]
-        return lattice, search.rates, best
+        return lattice, search, best
 
 
 def completed(states: Counts, changes: Counts) -> Counts:
@@ -108,21 +106,30 @@ def completed(states: Counts, changes: Counts) -> Counts:
     return lattice.states if len(lattice.states) < 2 * len(states) else states
 
 
+@compiled
+def _inflows(target: Counts, rows: Ints, rates: Floats, exits: Floats) -> tuple[Any, Any]:
+    """For those rows and each move, which of them it comes from, and its share of that traffic."""
+    place = np.full(len(target) + 2, -1, np.int32)  # The last two are for no state at all.
+    place[rows] = np.arange(len(rows))
+    origin, share = np.zeros(rates.shape, np.uint32), np.zeros(rates.shape, np.float32)
+    for i in range(len(rows)):
+        for r in range(rates.shape[1]):
+            j = place[target[rows[i], r]]
+            if j >= 0:
+                origin[j, r], share[j, r] = i, rates[i, r] / exits[i]
+    return origin, share
+
+
 @numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
-def _sweep(target: Ints, rates: Floats, exits: Floats, source: Floats, traffic: Floats) -> None:
+def _sweep(origin: Ints, share: Floats, source: Floats, traffic: Floats) -> None:
     """Give each state the traffic that reaches it, outward and back again."""
-    origin, share = np.zeros(target.shape, np.uint32), np.zeros(target.shape)
-    for i in range(len(target)):
-        for r in range(target.shape[1]):
-            if target[i, r] >= 0:
-                origin[target[i, r], r], share[target[i, r], r] = i, rates[i, r] / exits[i]
     busy = np.inf
     for look in range(_MOST_LOOKS):
         for turn in range(_SWEEPS):
-            for k in range(len(target)):
-                j = np.uint64(len(target) - 1 - k if turn % 2 else k)
+            for k in range(len(origin)):
+                j = np.uint64(len(origin) - 1 - k if turn % 2 else k)
                 total = source[j]
-                for r in range(target.shape[1]):
+                for r in range(origin.shape[1]):
                     total += share[j, r] * traffic[origin[j, r]]
                 traffic[j] = total
         before, busy = busy, (traffic > 1e-3).sum()

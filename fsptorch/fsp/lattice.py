@@ -5,63 +5,69 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsptorch.engine.compiled import uncounted
+from fsptorch.engine.kernels.lanes import prefetch
 from fsptorch.engine.operator import Ints
 
 Counts = NDArray[np.int32]
-NEGATIVE, UNEXPLORED, _QUEUED = -1, -2, -3
+BARRED, UNEXPLORED, _QUEUED = -1, -2, -3  # A barred move leads below 0, or to a closed state.
+_AHEAD = 8  # A large index is out of cache, so its places are asked for this many states early.
 
 
 class Lattice:
     """Different states in order of first appearance, to which neighbours can be added.
 
+    Args:
+        states: The first ones.
+        moves: (move, species).
+        spare: How many more are expected.
+        closed: So many of the first can be neither entered nor explored, and are not counted.
+
     Attributes:
         rows: (given state,), the row of each.
     """
 
-    def __init__(self, states: Counts, moves: Counts, spare: int = 0) -> None:
-        self._moves, self._size = moves, 0
-        self._found, self._target = states[:0], np.empty((0, len(moves)), np.int32)
-        self._reserve(len(states) + spare)
-        self.rows = self._enter(np.ascontiguousarray(states))
+    def __init__(self, states: Counts, moves: Counts, spare: int = 0, closed: int = 0) -> None:
+        self._moves, self._closed, self._size = moves, closed, 0
+        self._target = np.empty((0, len(moves)), np.int32)
+        self.rows = self._enter(states, len(states) + spare)
+        self.target[:] = UNEXPLORED
 
     @property
     def states(self) -> Counts:
         """(state, species)."""
-        return self._found[: self._size]
+        return self._found[self._closed : self._size]
 
     @property
     def target(self) -> Counts:
-        """(state, move), where each move leads: a row, `NEGATIVE`, or `UNEXPLORED`."""
-        return self._target[: self._size]
+        """(state, move), where each move leads: a row, `BARRED`, or `UNEXPLORED`."""
+        return self._target[: self._size - self._closed]
 
     def explore(self, seeds: Ints, depth: int = 1, most: int = 0) -> None:
         """Explore the seeds, and what is unexplored within `depth` moves of them, nearest first.
 
         It stops when `most` states other than the seeds have been explored.
         """
-        queue = np.empty(len(seeds) + most, np.int64)
+        queue, shifts = np.empty(len(seeds) + most, np.int64), np.empty(len(self._moves), np.int64)
         queue[: len(seeds)] = seeds
         # The next in the queue, its end, the end of the layer, and the layers left.
         progress = np.array([0, len(seeds), len(seeds), depth])
-        self._target[seeds] = _QUEUED
+        if depth > 1:
+            self._target[seeds, :1] = _QUEUED
         while progress[0] < progress[1] and len(self._moves):
             if self._size + len(self._moves) >= len(self._found):
-                self._reserve(2 * self._size + len(self._moves))
-            arrays = self._found, self._index, self._target, self._moves
-            self._size = _explore(*arrays, queue, progress, self._size)
+                self._enter(self._found[: self._size], 2 * self._size + len(self._moves))
+            arrays = self._found, self._index, self._target, self._moves, shifts
+            self._size = _explore(*arrays, queue, progress, self._closed, self._size)
 
-    def _reserve(self, room: int) -> None:
-        states, target = self.states, self.target
+    def _enter(self, states: Counts, room: int) -> Ints:
+        """Begin again with that much room, which costs nothing until it is touched."""
+        target, rows = self.target, np.empty(len(states), np.int64)
         self._found = np.empty((room + 1, states.shape[1]), np.int32)
-        self._target = np.full((room + 1, len(self._moves)), UNEXPLORED, np.int32)
         self._index = np.full(2 << room.bit_length(), -1, np.int32)
+        self._target = np.empty((room + 1 - self._closed, len(self._moves)), np.int32)
         self._target[: len(target)] = target
-        if len(states):
-            self._enter(states)
-
-    def _enter(self, states: Counts) -> Ints:
-        rows, stay = np.empty(len(states), np.int64), np.zeros(states.shape[1], np.int32)
-        self._size = _enter(self._found, self._index, states, stay, rows)
+        stay = np.zeros(states.shape[1], np.int32)
+        self._size = _enter(self._found, self._index, np.ascontiguousarray(states), stay, rows)
         return rows
 
 
@@ -75,9 +81,14 @@ def _key(states: Counts, i: int) -> int:
 
 
 @numba.njit(inline="always")
+def _place(index: Counts, key: int) -> int:
+    return (key >> 32) & (len(index) - 1)
+
+
+@numba.njit(inline="always")
 def _row(found: Counts, index: Counts, size: int, key: int, state: Counts, move: Counts) -> int:
     """Of the state after the move, which has that key. If it is new, it is entered at the end."""
-    place, row, apart = key >> 32, 0, 1
+    place, row, apart = _place(index, key) - 1, 0, 1
     while apart:
         place = (place + 1) & (len(index) - 1)
         row, apart = int(index[np.uint64(place)]), 0
@@ -95,6 +106,7 @@ def _row(found: Counts, index: Counts, size: int, key: int, state: Counts, move:
 def _enter(found: Counts, index: Counts, states: Counts, stay: Counts, rows: Ints) -> int:
     size = 0
     for i in range(len(states)):
+        prefetch(index, _place(index, _key(states, min(i + 2 * _AHEAD, len(states) - 1))))
         rows[i] = _row(found, index, size, _key(states, i), states[i], stay)
         size += rows[i] == size
     return size
@@ -102,25 +114,38 @@ def _enter(found: Counts, index: Counts, states: Counts, stay: Counts, rows: Int
 
 @uncounted
 def _explore(
-    found: Counts, index: Counts, target: Counts, moves: Counts, queue: Ints, at: Ints, size: int
+    found: Counts,
+    index: Counts,
+    target: Counts,
+    moves: Counts,
+    shifts: Ints,
+    queue: Ints,
+    at: Ints,
+    closed: int,
+    size: int,
 ) -> int:
     """Until the queue or the room runs out. Gives the new size."""
     head, tail, layer, depth = at[0], at[1], at[2], at[3]
+    for r in range(len(moves)):
+        shifts[r] = _key(moves, r)
     while head < tail and size + len(moves) < len(found):
         if head == layer:
             layer, depth = tail, depth - 1
         i, head = np.uint64(queue[head]), head + 1
-        key = _key(found, i)
+        own, soon = np.uint64(closed) + i, closed + queue[min(head + _AHEAD, tail - 1)]
+        key, later = _key(found, own), _key(found, soon)
         for r in range(len(moves)):
+            prefetch(index, _place(index, later + shifts[r]))
             signs = 0
             for s in range(found.shape[1]):
-                signs |= found[i, s] + moves[r, s]
-            if signs < 0:
-                target[i, r] = NEGATIVE
-                continue
-            j = target[i, r] = _row(found, index, size, key + _key(moves, r), found[i], moves[r])
-            size += j == size
-            if depth > 1 and tail < len(queue) and target[np.uint64(j), 0] == UNEXPLORED:
+                signs |= found[own, s] + moves[r, s]
+            row = (
+                -1 if signs < 0 else _row(found, index, size, key + shifts[r], found[own], moves[r])
+            )
+            target[i, r], j = max(row - closed, BARRED), np.uint64(row - closed)
+            if row == size:
+                target[j], size = UNEXPLORED, size + 1
+            if depth > 1 and tail < len(queue) and row >= closed and target[j, 0] == UNEXPLORED:
                 queue[tail], target[j, 0], tail = j, _QUEUED, tail + 1
     at[0], at[1], at[2], at[3] = head, tail, layer, depth
     return size

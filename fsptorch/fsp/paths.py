@@ -20,14 +20,16 @@ import numba
 import numpy as np
 
 from fsptorch.engine.compiled import compiled, uncounted
+from fsptorch.engine.kernels.lanes import prefetch
 from fsptorch.engine.operator import Floats, Ints
+from fsptorch.fsp import agenda
 from fsptorch.fsp.lattice import UNEXPLORED, Counts
 
 _ASKEW = 0.85  # Paths go by one move at a time, so the full price would overstate it.
 _MEMORY = 0.85  # Of the heading, from one move to the next.
-_LEVEL = 2.0  # Likelihoods within this factor are taken in any order,
-_BETTER = 1.05  # and one has to grow by this factor to be passed on again.
+_BETTER = 1.05  # A likelihood has to grow by this factor to be passed on again.
 _FIRST_ROOM = 25_000  # Memory costs nothing until it is touched.
+_FASTEST = 1e30  # Rates are single numbers, to stay in cache, so they are given a unit and a limit.
 _UP, _DOWN, _PLACE, _HEADING = range(4)  # What is known of a state on each axis,
 _METRIC, _DRIFT, _SHARE = range(3)  # and, before the heading, of the one that is being left.
 
@@ -39,43 +41,45 @@ class Search:
         changes: (move, species).
         weight: (state,), the likelihood of each of the first states.
         horizon: How long a path may take.
+        room: How many states are expected.
 
     Attributes:
         best: (state,), the likelihood of each.
-        rates: (state, move).
+        rates: (state, move), in single precision.
+        horizon: In the same unit of time as those.
     """
 
-    def __init__(self, changes: Counts, weight: Floats, horizon: float) -> None:
-        self.best, self.rates = weight, np.empty((0, len(changes)))
-        self._changes, self._horizon = changes, horizon
-        known, origin = np.empty((0, changes.shape[1], 4)), np.empty(0, np.int64)
-        self._arrays: tuple[np.ndarray, ...] = self.rates, known, origin, weight
+    def __init__(self, changes: Counts, weight: Floats, horizon: float, room: int) -> None:
+        self.best, self.rates = weight, np.empty((0, len(changes)), np.float32)
+        self._changes, self.horizon, self._room = changes, horizon, room
 
     def extend(self, states: Counts, rates: Floats) -> None:
-        """Add states. The first ones decide the axes."""
+        """Add states. The first ones decide the axes and the unit."""
         old, size = len(self.rates), len(self.rates) + len(states)
         if not old:
-            self._axes = _axes(self._changes, rates.sum(0))
-            self._steps = (self._changes @ self._axes).round(6)
+            self._axes, self._steps = _axes(self._changes, rates.sum(0))
+            self._unit = 1 / (rates.max(initial=0) + 1 / self.horizon)
+            self.horizon /= self._unit
+            known = np.empty((0, self._steps.shape[1], 4), np.float32)
+            self._arrays: tuple[Any, ...] = self.rates, known, np.empty(0, np.int32), self.best
         if size > len(self._arrays[0]):
-            room = max(3 * size, _FIRST_ROOM)
+            room = max(2 * size, self._room, _FIRST_ROOM)
             self._arrays = tuple(_roomier(each[: len(self.best)], room) for each in self._arrays)
-        _describe(*self._arrays, old, len(self.best), states, rates, self._axes, self._steps)
+            self._agenda = agenda.empty(room)
+        frame = self._axes, self._steps, self._unit
+        _describe(*self._arrays, old, len(self.best), states, rates, *frame)
         self.rates, self.best = self._arrays[0][:size], self._arrays[3][:size]
 
-    def spread(self, target: Counts, first: int, active: Ints, floor: float) -> tuple[Ints, int]:
+    def spread(self, target: Counts, active: Ints, floor: float) -> tuple[Ints, int]:
         """Pass likelihood on from the active states, down to the floor.
-
-        The targets, (state, move), count the states from `first`.
 
         Returns:
             The states above the floor that are left unexplored, and how many rose above it.
         """
-        arrays, size = (*self._arrays[:3], self._steps, self.best), len(self.best)
-        queued, (queue, edge) = np.zeros(size, np.bool_), np.empty((2, size + 1), np.int64)
-        queued[active], queue[: len(active)] = True, active
-        work = queued, queue, edge, np.empty((self._steps.shape[1], 4))
-        unexplored, risen = _spread(target, first, *arrays, work, len(active), floor, self._horizon)
+        arrays = *self._arrays[:3], self._steps, self.best
+        edge = np.empty(len(self.best), np.int64)
+        work = self._agenda, edge, np.empty((self._steps.shape[1], 4))
+        unexplored, risen = _spread(target, *arrays, work, active, floor, self.horizon)
         return edge[:unexplored], risen
 
 
@@ -85,12 +89,17 @@ def _roomier(rows: np.ndarray, room: int) -> np.ndarray:
     return result
 
 
-def _axes(changes: Counts, rates: Floats) -> Floats:
-    """(species, axis), which turns counts into places."""
+def _axes(changes: Counts, rates: Floats) -> tuple[Floats, Floats]:
+    """(species, axis), which turns counts into places; and (move, axis), the steps.
+
+    A conserved total is no axis.
+    """
     back = (changes[:, None] == -changes).all(2) @ rates
     pairs = np.argsort(-np.minimum(rates, back))[: np.count_nonzero(back * rates)]
     candidates = np.concatenate([changes[pairs], np.eye(changes.shape[1])])
-    return np.linalg.inv(candidates[_independent(candidates)])
+    axes = np.linalg.inv(candidates[_independent(candidates)])
+    steps = (changes @ axes).round(6)
+    return axes.compress(moving := steps.any(0), 1), steps.compress(moving, 1)
 
 
 @compiled
@@ -109,7 +118,7 @@ def _independent(vectors: Floats) -> Ints:
 def _describe(
     all_rates: Floats,
     known: Floats,
-    origin: Ints,
+    origin: Counts,
     best: Floats,
     old: int,
     weighted: int,
@@ -117,6 +126,7 @@ def _describe(
     rates: Floats,
     axes: Floats,
     steps: Floats,
+    unit: float,
 ) -> None:
     """Enter new states after the old ones. The first so many already have their likelihood."""
     best[weighted : old + len(counts)] = 0
@@ -125,11 +135,11 @@ def _describe(
         i = np.uint64(old + n)
         origin[i] = i
         for r in range(len(steps)):
-            all_rates[i, r] = rates[n, r]
+            all_rates[i, r] = min(rates[n, r] * unit, _FASTEST)
         for k in range(axes.shape[1]):
             up = down = place = 0.0
             for r in range(len(steps)):
-                up, down = up + rates[n, r] * rise[r, k], down + rates[n, r] * fall[r, k]
+                up, down = up + all_rates[i, r] * rise[r, k], down + all_rates[i, r] * fall[r, k]
             for s in range(len(axes)):
                 place += counts[n, s] * axes[s, k]
             known[i, k, _UP], known[i, k, _DOWN] = up, down
@@ -139,52 +149,55 @@ def _describe(
 @uncounted
 def _spread(
     target: Counts,
-    first: int,
     rates: Floats,
     known: Floats,
-    origin: Ints,
+    origin: Counts,
     steps: Floats,
     best: Floats,
     work: Any,
-    waiting: int,
+    active: Ints,
     floor: float,
     horizon: float,
 ) -> tuple[int, int]:
-    queued, queue, edge, here = work
-    head, tail, unexplored, risen = 0, waiting, 0, 0
-    level, highest, passed = np.inf, 0.0, 0
-    while waiting and len(steps):
-        i, head = np.uint64(queue[head]), head + 1 if head < len(best) else 0
-        if best[i] < level:  # It goes round, until all that wait are below the level.
-            queue[tail], tail = i, tail + 1 if tail < len(best) else 0
-            highest, passed = max(highest, best[i]), passed + 1
-            if passed >= waiting:
-                level, highest, passed = highest / _LEVEL, 0.0, 0
+    waiting, edge, here = work
+    level = unexplored = risen = 0
+    for n in range(len(active) if len(steps) else 0):
+        level = max(level, agenda.put(waiting, active[n], best[active[n]]))
+    while level:
+        following = agenda.take(waiting, level)
+        if following < 0:
+            level -= 1
             continue
-        queued[i], waiting, passed = False, waiting - 1, 0
-        _survey(target, first, known, steps, i, here)
+        i = np.uint64(following)
+        # The order is not that of memory, so what the next two states need is asked for now.
+        soon, later = agenda.upcoming(waiting, level)
+        prefetch(target, later), prefetch(rates, later), prefetch(known, later)
         for r in range(len(steps)):
-            j = np.uint64(target[i, r] - first)
-            if target[i, r] < first or not rates[i, r] or best[j] * _BETTER >= best[i]:
+            near = target[soon, r]
+            prefetch(target, near), prefetch(best, near), prefetch(known, near)
+        _survey(target, known, steps, i, here)
+        for r in range(len(steps)):
+            j = np.uint64(target[i, r])
+            if target[i, r] < 0 or not rates[i, r] or best[j] * _BETTER >= best[i]:
                 continue
             # The slight loss on every move makes a limited search fill near states first.
             reached, least = 0.999 * best[i], max(_BETTER * best[j], floor)
             seed = np.uint64(origin[i])
             reached *= _chance(known, steps, here, seed, i, r, j, horizon, least / reached)
             if reached > least:
-                best[j], origin[j], risen = reached, origin[i], risen + (best[j] <= floor)
+                new = best[j] <= floor
+                best[j], origin[j], risen = reached, origin[i], risen + new
                 for k in range(len(here)):
                     known[j, k, _HEADING] = here[k, _HEADING]
-                if not queued[j] and target[j, 0] == UNEXPLORED:
-                    queued[j], edge[unexplored], unexplored = True, j, unexplored + 1
-                elif not queued[j]:
-                    queued[j], queue[tail], waiting = True, j, waiting + 1
-                    tail = tail + 1 if tail < len(best) else 0
+                if target[j, 0] != UNEXPLORED:
+                    agenda.put(waiting, np.int64(j), reached)
+                elif new:
+                    edge[unexplored], unexplored = j, unexplored + 1
     return unexplored, risen
 
 
 @numba.njit(inline="always")
-def _survey(target: Counts, first: int, known: Floats, steps: Floats, i: int, here: Floats) -> None:
+def _survey(target: Counts, known: Floats, steps: Floats, i: int, here: Floats) -> None:
     """What all moves from state i have in common.
 
     On an axis that turns back after one step, the share is that of the time spent at this state.
@@ -195,10 +208,10 @@ def _survey(target: Counts, first: int, known: Floats, steps: Floats, i: int, he
         here[k, _DRIFT], here[k, _SHARE] = abs(up - down), 1.0
         away, toward = np.uint64(up > down), np.uint64(up <= down)
         for r in range(len(steps) if up != down else 0):
-            j = np.uint64(target[i, r] - first)
+            j = np.uint64(target[i, r])
             if (
                 steps[r, k] * (up - down) > 0
-                and target[i, r] >= first
+                and target[i, r] >= 0
                 and known[j, k, away] >= known[j, k, toward]
             ):
                 here[k, _SHARE] = known[j, k, away] / (known[j, k, away] + max(up, down))

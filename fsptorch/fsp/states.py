@@ -7,7 +7,7 @@ import torch
 
 from fsptorch.engine.compiled import compiled
 from fsptorch.engine.operator import Ints, Mask, Operator
-from fsptorch.fsp.lattice import NEGATIVE, Counts, Lattice, distinct, ordered
+from fsptorch.fsp.lattice import BARRED, Counts, Lattice, distinct, ordered
 from fsptorch.fsp.moves import Moves
 
 
@@ -98,7 +98,7 @@ def _pattern(
         slot[i, 0] = 1 + len(never) + i
         for e in range(len(jumps)):
             own = first[e] + of_state[jumps[e, 0], i]
-            if target[i, e] != NEGATIVE and not never[own]:
+            if target[i, e] != BARRED and not never[own]:
                 j = row[target[i, e]]
                 source[j, 1 + e], slot[j, 1 + e] = i, 1 + own
     return kept[:size], source, slot

@@ -124,6 +124,22 @@ def load_first(typing: Any, array: Any, row: Any, like: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, array: Any, row: Any) -> Any:
+    """Begin to read the start of that row. It need not exist."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        own = context.make_array(signature.args[0])(context, builder, args[0])
+        index = context.cast(builder, args[1], signature.args[1], types.intp)
+        offset = builder.mul(index, builder.extract_value(own.strides, 0))
+        address = cgutils.pointer_add(builder, own.data, offset, cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0i8")
+        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])  # To read, and keep near.
+
+    return types.void(array, row), emit
+
+
+@intrinsic
 def store(typing: Any, array: Any, row: Any, vector: Any) -> Any:
     """Overwrite a row."""
 
