@@ -147,7 +147,8 @@ class Operator:
 
     def resembles(self, other: "Operator") -> None:
         """Take that guess from a pattern that this one has grown out of."""
-        self.cache["guess"] = other.least_band * min(self.size / other.size, 0.95)
+        grown = other.least_band * min(self.size / other.size, 0.95)
+        self.cache["guess"] = max(grown, self.least_band)
 
     @property
     def banded(self) -> "Operator":

@@ -5,6 +5,7 @@ Pools live for one call, so nothing is left running across a fork.
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _WORK_PER_THREAD = 500_000  # Rows × products that repay starting a thread.
+_NAP = 1e-4  # Seconds.
+_withheld: ContextVar[int] = ContextVar("withheld", default=0)
 _stop_signals: ContextVar[tuple[threading.Event, ...]] = ContextVar("stop_signals", default=())
 
 
@@ -41,11 +44,31 @@ def stopped_by(signal: threading.Event) -> Iterator[None]:
         _stop_signals.reset(token)
 
 
+def available() -> int:
+    """The threads that the caller may use."""
+    return _withheld.get() or torch.get_num_threads()
+
+
+@contextmanager
+def withheld_from_torch() -> Iterator[None]:
+    """Keep torch on one thread in the block, and its others for the work that is shared here.
+
+    Its threads spin for milliseconds after each operation, on the cores that this work needs.
+    """
+    own, token = torch.get_num_threads(), _withheld.set(available())
+    try:
+        torch.set_num_threads(1)
+        yield
+    finally:
+        torch.set_num_threads(own)
+        _withheld.reset(token)
+
+
 def parallel_map(
     work: Callable[[Item], Result], items: Sequence[Item], most: int = 1024
 ) -> list[Result]:
-    """Apply `work` to each item on up to `torch.get_num_threads()` threads, keeping the order."""
-    threads = torch.get_num_threads()
+    """Apply `work` to each item on up to `available()` threads, keeping the order."""
+    own, threads = torch.get_num_threads(), available()
     workers = min(threads, len(items), most)
     if workers <= 1:
         return [work(item) for item in items]
@@ -64,35 +87,44 @@ def parallel_map(
     finally:
         signals[-1].set()
         pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)  # The workers also changed the default for new threads.
+        torch.set_num_threads(own)  # The workers also changed the default for new threads.
 
 
 def share(work: Callable[[NDArray[np.int64]], object], loads: NDArray[np.float64]) -> None:
     """Call `work` on the numbers of the items that have a load, in equal shares among threads."""
     items = loads.nonzero()[0]
-    shares = min(torch.get_num_threads(), len(items), int(loads.sum() // _WORK_PER_THREAD))
-    if shares <= 1:
+    if (parts := shares(len(items), loads.sum() / max(len(items), 1))) == 1:
         work(items)
     else:
-        place = (loads.cumsum() - loads / 2)[items] * shares // loads.sum()
+        place = (loads.cumsum() - loads / 2)[items] * parts // loads.sum()
         parallel_map(work, [items[place == each] for each in np.unique(place)])
 
 
+def shares(size: int, load: float) -> int:
+    """How many threads it pays to use on so many items, each of which has that load."""
+    return max(1, min(available(), size, int(size * load // _WORK_PER_THREAD)))
+
+
 def in_ranges(work: Callable[[int, int], Result], size: int, load: float) -> list[Result]:
-    """Call `work(start, stop)` on ranges that cover the items, each of which has that load."""
-    parts = max(1, min(torch.get_num_threads(), size, int(size * load // _WORK_PER_THREAD)))
+    """Call `work(start, stop)` on a range of the items for each of those threads."""
+    if (parts := shares(size, load)) == 1:
+        return [work(0, size)]
     return parallel_map(lambda n: work(size * n // parts, size * (n + 1) // parts), range(parts))
 
 
-def in_step(work: Callable[[int, int], None], parts: int, turns: int) -> None:
-    """Call `work(part, turn)` on a thread for each part. A turn waits for the one before."""
+def in_step(work: Callable[[int, int], object], parts: int, turns: int) -> None:
+    """Call `work(part, turn)` on a thread for each part. A turn waits for the one before.
+
+    Work that cannot go on until other parts do returns true, and is called again.
+    """
     barrier = threading.Barrier(parts)
 
     def own(part: int) -> None:
         try:
             for turn in range(turns):
                 checkpoint()
-                work(part, turn)
+                while work(part, turn) and not barrier.broken:
+                    time.sleep(_NAP)
                 barrier.wait()
         except threading.BrokenBarrierError:  # Another part has the reason.
             pass

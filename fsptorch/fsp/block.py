@@ -1,6 +1,7 @@
 """Integrate a block of members on one state set, which follows their probability."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from fsptorch.engine.devices import rows_of
 from fsptorch.engine.integrator import Stalled
 from fsptorch.engine.march import Attempt, March
 from fsptorch.engine.operator import Floats, Ints, Operator
+from fsptorch.engine.threads import available, withheld_from_torch
 from fsptorch.fsp import limits
 from fsptorch.fsp.frontier import Frontier, Spread
 from fsptorch.fsp.lattice import Counts, locate
@@ -21,7 +23,9 @@ from fsptorch.fsp.rates import Fault, Layout, build_operator, move_rates, timed_
 from fsptorch.fsp.snapshots import Snapshots, added, loss_of
 from fsptorch.fsp.states import StateSet
 
-_FORECAST_WORK = 1e8  # States × products after which a look ahead costs little.
+_FORECAST_WORK = 1e8  # States × products after which a look ahead costs little,
+_FORECAST_COLUMNS = 8  # with so many columns in all, or more.
+_THREADED = 2**15  # Numbers, from which torch would use its threads.
 _AMPLE = 0.5  # Of the leak that is allowed.
 _LAX = 0.5  # A step that leaks too much is still taken, up to this share of what is left.
 
@@ -75,7 +79,9 @@ class Block:
             relative=problem.relative,
         )
         self.states, self._inner, self.peak = start.states, len(start.states), 0
-        self._forecast_due, self.ample = _FORECAST_WORK, False
+        columns = len(start.z) * problem.width
+        self._forecast_due = _FORECAST_WORK * max(_FORECAST_COLUMNS / columns, 1)
+        self.ample = False
         self._frontier = Frontier(problem, self.march, matrix, self._conditions, spread)
         if layout and layout.space.inner_states is start.states:
             self._use(layout)
@@ -87,36 +93,46 @@ class Block:
 
     def run(self) -> Iterator[tuple[Snapshots, Ints]]:
         """Yield snapshots, marked with their stop, and the member of each."""
-        march = self.march
-        while len(march.live):
-            self._check_limits()
-            attempt = self._attempt()
-            inner, members = self.space.inner, attempt.members
-            self._check_faults(attempt)
-            halo, member = attempt.z[:, inner:], members[attempt.owner]
-            earlier = self.loss.index_select(0, torch.from_numpy(member).to(halo.device))
-            loss = earlier + loss_of(halo, self.problem.faintest)
-            leak = np.abs(rows_of(halo.select(2, 0), attempt.last).numpy(force=True))
-            leak[~attempt.accurate] = 0
-            allowed, lost = self._frontier.allowance(attempt.length), leak.sum(1)
-            unspent = self.problem.leak - self.loss[:, 0, 0].numpy(force=True)[members]
-            good = attempt.accurate & (lost <= np.maximum(allowed, _LAX * unspent))
-            self.ample = bool((lost <= _AMPLE * allowed).all())
+        while len(self.march.live):
+            with withheld_from_torch() if self._shares_rows() else nullcontext():
+                found = self._step()
+            if found:
+                yield found
 
-            last = attempt.final and len(members) == len(march.live)
-            before = self._frontier.occupancy(members) if good.all() and not last else None
-            halo.zero_()
-            outputs = march.accept(attempt, good)
-            taken = torch.from_numpy(members[good]).to(halo.device)
-            self.loss.index_copy_(0, taken, rows_of(loss, attempt.last[good]))
-            if len(outputs):
-                z, sample = attempt.z[:, :inner], self.sample[member]
-                found = Snapshots(self.space.inner_states, z, loss, sample, attempt.stop)
-                yield found[outputs], member[outputs]
-            if len(march.live):
-                used = leak / allowed[:, None]
-                if change := self._frontier.after(self.space, self.operator, attempt, used, before):
-                    self._move_to(change[0], self.sample[members[change[1]]], self.space)
+    def _shares_rows(self) -> bool:
+        """Whether the threads are better spent on the rows of a member, in compiled code."""
+        z, kernel = self.march.z, getattr(self.problem.method.integrator, "kernel", "torch")
+        return z.is_cpu and kernel != "torch" and len(z) < available() and z.numel() > _THREADED
+
+    def _step(self) -> tuple[Snapshots, Ints] | None:
+        march = self.march
+        self._check_limits()
+        attempt = self._attempt()
+        inner, members = self.space.inner, attempt.members
+        self._check_faults(attempt)
+        halo, member = attempt.z[:, inner:], members[attempt.owner]
+        earlier = self.loss.index_select(0, torch.from_numpy(member).to(halo.device))
+        loss = earlier + loss_of(halo, self.problem.faintest)
+        leak = np.abs(rows_of(halo.select(2, 0), attempt.last).numpy(force=True))
+        leak[~attempt.accurate] = 0
+        allowed, lost = self._frontier.allowance(attempt.length), leak.sum(1)
+        unspent = self.problem.leak - self.loss[:, 0, 0].numpy(force=True)[members]
+        good = attempt.accurate & (lost <= np.maximum(allowed, _LAX * unspent))
+        self.ample = bool((lost <= _AMPLE * allowed).all())
+
+        last = attempt.final and len(members) == len(march.live)
+        before = self._frontier.occupancy(members) if good.all() and not last else None
+        halo.zero_()
+        outputs = march.accept(attempt, good)
+        taken = torch.from_numpy(members[good]).to(halo.device)
+        self.loss.index_copy_(0, taken, rows_of(loss, attempt.last[good]))
+        z, sample = attempt.z[:, :inner], self.sample[member]
+        found = Snapshots(self.space.inner_states, z, loss, sample, attempt.stop)
+        if len(march.live):
+            used = leak / allowed[:, None]
+            if change := self._frontier.after(self.space, self.operator, attempt, used, before):
+                self._move_to(change[0], self.sample[members[change[1]]], self.space)
+        return (found[outputs], member[outputs]) if len(outputs) else None
 
     def _attempt(self) -> Attempt:
         if self.drive:

@@ -7,9 +7,12 @@ from numpy.typing import NDArray
 from fsptorch.engine.compiled import uncounted
 from fsptorch.engine.kernels.lanes import prefetch
 from fsptorch.engine.operator import Ints
+from fsptorch.engine.threads import in_ranges, shares
 
 Counts = NDArray[np.int32]
 BARRED, UNEXPLORED, _QUEUED = -1, -2, -3  # A barred move leads below 0, or to a closed state.
+_LOOK_ONLY = -2  # For a size, where no state may be entered.
+_LOOKUP = 10  # Its cost, in rows × products.
 _AHEAD = 8  # A large index is out of cache, so its places are asked for this many states early.
 
 
@@ -42,22 +45,42 @@ class Lattice:
         """(state, move), where each move leads: a row, `BARRED`, or `UNEXPLORED`."""
         return self._target[: self._size - self._closed]
 
+    def find(self, states: Counts) -> Ints:
+        """The row of each, or -1."""
+        rows, states = np.empty(len(states), np.int64), np.ascontiguousarray(states, np.int32)
+        in_ranges(
+            lambda a, b: self._look_up(states[a:b], rows[a:b], _LOOK_ONLY), len(rows), _LOOKUP
+        )
+        return rows
+
     def explore(self, seeds: Ints, depth: int = 1, most: int = 0) -> None:
         """Explore the seeds, and what is unexplored within `depth` moves of them, nearest first.
 
         It stops when `most` states other than the seeds have been explored.
         """
-        queue, shifts = np.empty(len(seeds) + most, np.int64), np.empty(len(self._moves), np.int64)
+        queue = np.empty(len(seeds) + most, np.int64)
         queue[: len(seeds)] = seeds
-        # The next in the queue, its end, the end of the layer, and the layers left.
+        if shares(len(seeds), _LOOKUP * len(self._moves)) > 1:
+            # Threads find the targets that are here, which leaves the order of the new ones as it is.
+            in_ranges(
+                lambda a, b: self._explore(queue, np.array([a, b, b, 1]), _LOOK_ONLY),
+                len(seeds),
+                _LOOKUP * len(self._moves),
+            )
         progress = np.array([0, len(seeds), len(seeds), depth])
         if depth > 1:
             self._target[seeds, :1] = _QUEUED
         while progress[0] < progress[1] and len(self._moves):
             if self._size + len(self._moves) >= len(self._found):
                 self._enter(self._found[: self._size], 2 * self._size + len(self._moves))
-            arrays = self._found, self._index, self._target, self._moves, shifts
-            self._size = _explore(*arrays, queue, progress, self._closed, self._size)
+            self._size = self._explore(queue, progress, self._size)
+
+    def _explore(self, queue: Ints, progress: Ints, size: int) -> int:
+        """Progress is the next in the queue, its end, the end of the layer, and the layers left."""
+        arrays = self._found, self._index, self._target, self._moves
+        return _explore(
+            *arrays, np.empty(len(self._moves), np.int64), queue, progress, self._closed, size
+        )
 
     def _enter(self, states: Counts, room: int) -> Ints:
         """Begin again with that much room, which costs nothing until it is touched."""
@@ -66,9 +89,12 @@ class Lattice:
         self._index = np.full(2 << room.bit_length(), -1, np.int32)
         self._target = np.empty((room + 1 - self._closed, len(self._moves)), np.int32)
         self._target[: len(target)] = target
-        stay = np.zeros(states.shape[1], np.int32)
-        self._size = _enter(self._found, self._index, np.ascontiguousarray(states), stay, rows)
+        self._size = self._look_up(np.ascontiguousarray(states), rows, 0)
         return rows
+
+    def _look_up(self, states: Counts, rows: Ints, size: int) -> int:
+        stay = np.zeros(states.shape[1], np.int32)
+        return _enter(self._found, self._index, size, states, stay, rows)
 
 
 @numba.njit(inline="always")
@@ -92,19 +118,20 @@ def _row(found: Counts, index: Counts, size: int, key: int, state: Counts, move:
     while apart:
         place = (place + 1) & (len(index) - 1)
         row, apart = int(index[np.uint64(place)]), 0
-        if row < 0:
+        if row < 0 <= size:
             index[np.uint64(place)] = row = size
             for s in range(len(state)):
                 found[np.uint64(size), s] = state[s] + move[s]
-        else:
+        elif row >= 0:
             for s in range(len(state)):
                 apart |= state[s] + move[s] - found[np.uint64(row), s]
     return row
 
 
 @uncounted
-def _enter(found: Counts, index: Counts, states: Counts, stay: Counts, rows: Ints) -> int:
-    size = 0
+def _enter(
+    found: Counts, index: Counts, size: int, states: Counts, stay: Counts, rows: Ints
+) -> int:
     for i in range(len(states)):
         prefetch(index, _place(index, _key(states, min(i + 2 * _AHEAD, len(states) - 1))))
         rows[i] = _row(found, index, size, _key(states, i), states[i], stay)
@@ -132,20 +159,22 @@ def _explore(
         if head == layer:
             layer, depth = tail, depth - 1
         i, head = np.uint64(queue[head]), head + 1
-        own, soon = np.uint64(closed) + i, closed + queue[min(head + _AHEAD, tail - 1)]
-        key, later = _key(found, own), _key(found, soon)
+        own, soon = np.uint64(closed) + i, queue[min(head + _AHEAD, tail - 1)]
+        key, later = _key(found, own), _key(found, closed + soon)
         for r in range(len(moves)):
-            prefetch(index, _place(index, later + shifts[r]))
-            signs = 0
-            for s in range(found.shape[1]):
-                signs |= found[own, s] + moves[r, s]
-            row = (
-                -1 if signs < 0 else _row(found, index, size, key + shifts[r], found[own], moves[r])
-            )
-            target[i, r], j = max(row - closed, BARRED), np.uint64(row - closed)
-            if row == size:
-                target[j], size = UNEXPLORED, size + 1
-            if depth > 1 and tail < len(queue) and row >= closed and target[j, 0] == UNEXPLORED:
+            if target[np.uint64(soon), r] < 0:
+                prefetch(index, _place(index, later + shifts[r]))
+            if target[i, r] < 0:
+                row, signs = -1, 0
+                for s in range(found.shape[1]):
+                    signs |= found[own, s] + moves[r, s]
+                if signs >= 0:
+                    row = _row(found, index, size, key + shifts[r], found[own], moves[r])
+                target[i, r] = max(row - closed, BARRED)
+                if row == size:
+                    target[size - closed], size = UNEXPLORED, size + 1
+            j = np.uint64(target[i, r])
+            if depth > 1 and tail < len(queue) and target[i, r] >= 0 and target[j, 0] == UNEXPLORED:
                 queue[tail], target[j, 0], tail = j, _QUEUED, tail + 1
     at[0], at[1], at[2], at[3] = head, tail, layer, depth
     return size
@@ -159,13 +188,16 @@ def distinct(rows: Counts) -> tuple[Counts, Ints]:
 
 def locate(states: Counts, queries: Counts) -> Ints:
     """The row of each query among distinct states, or -1."""
-    rows = distinct(np.concatenate([states, queries]))[1][len(states) :]
-    return np.where(rows < len(states), rows, -1)
+    return Lattice(states, states[:0]).find(queries)
 
 
-def ordered(states: Counts) -> Counts:
-    """The states in lines along the widest axis, which keeps neighbours close in memory."""
+def ordered(states: Counts) -> tuple[Counts, int]:
+    """The states in lines along the widest axis, and the sum of the widths of the axes.
+
+    That order keeps neighbours close in memory.
+    """
     # NumPy sorts short integers by their digits, which is several times faster.
     keys = states.T.astype(np.min_scalar_type(states.max(initial=0)), order="C")
     widths = keys.max(1, initial=0) - keys.min(1, initial=keys.max(initial=0))
-    return states.take(np.lexsort(keys[np.argsort(widths, kind="stable")[::-1]]), 0)
+    order = np.lexsort(keys[np.argsort(widths, kind="stable")[::-1]])
+    return states.take(order, 0), sum(widths.tolist())

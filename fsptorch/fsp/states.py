@@ -1,14 +1,18 @@
 """A finite state set, and the sparse pattern of the generator on it."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
 from fsptorch.engine.compiled import compiled
 from fsptorch.engine.operator import Ints, Mask, Operator
+from fsptorch.engine.threads import in_ranges, parallel_map, shares
 from fsptorch.fsp.lattice import BARRED, Counts, Lattice, distinct, ordered
 from fsptorch.fsp.moves import Moves
+
+_BLOCK = 256  # In so many states, the halo is numbered one jump at a time, to lie in lines too.
 
 
 @dataclass(frozen=True)
@@ -41,23 +45,25 @@ class StateSet:
     """
 
     def __init__(self, moves: Moves, inner: Counts, device: torch.device) -> None:
-        self.moves, self.inner, inner = moves, len(inner), ordered(inner)
+        self.moves, self.inner, (inner, across) = moves, len(inner), ordered(inner)
         lattice = Lattice(inner, moves.changes, len(inner) // 2 + 2 * len(moves.changes))
         lattice.explore(np.arange(len(inner)))
         keys = list(dict.fromkeys(move.species for move in moves))
-        known, of_state = [], np.empty((len(keys), len(inner)), np.int64)
-        for key, row in zip(keys, of_state, strict=True):
-            counts, row[:] = distinct(inner.take(key, 1))
-            known.append(counts)
-        self.cases, jumps = list[Cases](), list[tuple[int, int]]()
+        of_state = np.empty((len(keys), len(inner)), np.int64)
+
+        def different(kind: int) -> Counts:
+            counts, of_state[kind] = distinct(inner.take(keys[kind], 1))
+            return counts
+
+        known = parallel_map(different, range(len(keys)), shares(len(keys), 5 * len(inner)))
+        self.cases, self.sizes, jumps = list[Cases](), list[int](), list[tuple[int, int]]()
         for move in moves:
             counts = known[kind := keys.index(move.species)]
             after = counts + move.changes[0].take(move.species)
             self.cases.append(Cases(counts, of_state[kind], (after < 0).any(1)))
-            jumps += [(kind, len(counts))] * len(move.changes)
-        self.sizes = [
-            len(m.changes) * len(c.counts) for m, c in zip(moves, self.cases, strict=True)
-        ]
+            first = sum(self.sizes)
+            jumps += [(kind, first + n * len(counts)) for n in range(len(move.changes))]
+            self.sizes.append(len(move.changes) * len(counts))
         never = np.zeros(sum(self.sizes), bool)
         # A rate such as k * (1 - G) would leave a halo as large as half the set, and never fed.
         if len(lattice.states) - self.inner > 200 + self.inner // 8:
@@ -65,40 +71,60 @@ class StateSet:
             never = np.concatenate(
                 [np.tile(moves.never(m, c.counts), len(m.changes)) for m, c in pairs]
             )
-        kinds = np.array(jumps, np.int64).reshape(-1, 2)
-        kept, *arrays = _pattern(lattice.target, self.inner, of_state, kinds, never)
+        flows = lattice.target, of_state, np.array(jumps, np.int64).reshape(-1, 2), never
+        kept, row = _kept(*flows)
         self.states = lattice.states.take(kept, 0)
         self.inner_states = self.states[: self.inner]
-        source, slot = (torch.from_numpy(array).to(device) for array in arrays)
-        self.pattern = Operator(source, slot, source.new_empty(0))
+        source, slot = np.empty((2, len(kept), 1 + len(jumps)), np.int32)
+        in_ranges(partial(_clear, source, slot), len(kept), len(jumps))
+        in_ranges(partial(_connect, *flows, row, source, slot), self.inner, 3 * len(jumps))
+        indices = [torch.from_numpy(array).to(device) for array in (source, slot)]
+        # A band is about as wide as the set is large, over the moves that it takes to cross it.
+        band = {"guess": len(inner) / (2 * across + 2)}
+        self.pattern = Operator(indices[0], indices[1], indices[0].new_empty(0), None, band)
 
 
 @compiled
-def _pattern(
-    target: Counts, inner: int, of_state: Ints, jumps: Ints, never: Mask
-) -> tuple[Ints, Counts, Counts]:
-    """The states that are kept, and the sources and slots of their rows.
+def _kept(target: Counts, of_state: Ints, jumps: Ints, never: Mask) -> tuple[Ints, Counts]:
+    """The inner states and those that they feed; and the row of each state among those.
 
-    Each jump has a row of `of_state`, and a number of cases. `never` is by slot, after the zero.
+    Each jump has a row of `of_state`, and a first slot. Slots are counted from after the zero.
     """
-    first = np.cumsum(jumps[:, 1]) - jumps[:, 1]
-    row, kept, size = np.full(len(target), -1), np.arange(len(target)), inner
+    inner = size = of_state.shape[1]
+    row, kept = np.full(len(target), -1, np.int32), np.arange(len(target))
     row[:inner] = kept[:inner]
-    for i in range(inner):
+    for top in range(0, inner, _BLOCK):
         for e in range(len(jumps)):
-            j = target[i, e]
-            if j >= inner and row[j] < 0 and not never[first[e] + of_state[jumps[e, 0], i]]:
-                row[j], kept[size], size = size, j, size + 1
-    source = np.empty((size, 1 + len(jumps)), np.int32)
-    slot = np.zeros((size, 1 + len(jumps)), np.int32)
-    for i in range(size):
-        for e in range(1 + len(jumps)):
-            source[i, e] = i
-    for i in range(inner):
-        slot[i, 0] = 1 + len(never) + i
+            for i in range(top, min(top + _BLOCK, inner)):
+                j = target[i, e]
+                if j >= inner and row[j] < 0 and not never[jumps[e, 1] + of_state[jumps[e, 0], i]]:
+                    row[j], kept[size], size = size, j, size + 1
+    return kept[:size], row
+
+
+@compiled
+def _clear(source: Counts, slot: Counts, top: int, bottom: int) -> None:
+    for i in range(top, bottom):
+        source[i], slot[i] = i, 0
+
+
+@compiled
+def _connect(
+    target: Counts,
+    of_state: Ints,
+    jumps: Ints,
+    never: Mask,
+    row: Counts,
+    source: Counts,
+    slot: Counts,
+    top: int,
+    bottom: int,
+) -> None:
+    """Enter the columns of those inner states. No two share an entry, so threads cannot clash."""
+    for i in range(np.uint64(top), np.uint64(bottom)):
+        slot[i, 0] = 1 + len(never) + np.int64(i)
         for e in range(len(jumps)):
-            own = first[e] + of_state[jumps[e, 0], i]
-            if target[i, e] != BARRED and not never[own]:
-                j = row[target[i, e]]
+            own = jumps[e, 1] + of_state[np.uint64(jumps[e, 0]), i]
+            if target[i, e] != BARRED and not never[np.uint64(own)]:
+                j = np.uint32(row[np.uint32(target[i, e])])
                 source[j, 1 + e], slot[j, 1 + e] = i, 1 + own
-    return kept[:size], source, slot

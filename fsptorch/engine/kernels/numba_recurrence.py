@@ -7,9 +7,9 @@ from typing import Any
 
 import numba
 import numpy as np
-import torch
 
 from fsptorch.engine.compiled import compiled
+from fsptorch.engine.kernels import team
 from fsptorch.engine.kernels.lanes import (
     add_abs,
     add_rest,
@@ -26,11 +26,14 @@ from fsptorch.engine.kernels.lanes import (
 from fsptorch.engine.kernels.recurrence import ROUND, UNROLLED, Recurrence, nanoseconds
 from fsptorch.engine.kernels.runs import LANES, Runs
 from fsptorch.engine.operator import Floats, Ints, Operator
-from fsptorch.engine.threads import checkpoint, in_step, share
+from fsptorch.engine.threads import available, checkpoint, in_step, share
 
 _WORK_PER_CALL = 30_000_000  # Compiled code cannot be interrupted, so it returns this often.
 _WORTH_RUNS = 200_000  # Rows × terms.
-_TIME_PER_THREAD = 250_000  # Nanoseconds in a term, which repay a wait for the others after it.
+_TIME_PER_THREAD = 60_000  # Nanoseconds in a term, which repay a wait for the others after it.
+_ROW = 2  # A row's own work, in entries.
+_PATIENCE = 32  # Looks at the other threads, for each row of a part, before one goes to sleep.
+_ALONE = team.tally(0, 0)
 
 
 def run(job: Recurrence, first: Ints, last: Ints) -> None:
@@ -58,22 +61,32 @@ def _shared(job: Recurrence, first: Ints, last: Ints, shape: Any, *arrays: Any) 
 
     def advance(members: Ints) -> None:
         stride = ROUND * max(1, _WORK_PER_CALL // (ROUND * rows * len(members)))
+        alone = np.array([0, rows]), _ALONE, 0
         for done in range(0, (last - first)[members].max(), stride):
             checkpoint()
-            _advance(*fixed, sizes, members, first, last, (done, done + stride, 0, rows), shape)
+            _advance(*fixed, sizes[None], members, first, last, (done, done + stride), alone, shape)
+
+    def together(members: Ints) -> None:
+        (m,), stride = members, max(1, _WORK_PER_CALL // rows)
+        own, tally = np.zeros((parts, *sizes.shape)), team.tally(parts, first[m])
+
+        def turn(part: int, number: int) -> bool:
+            until = min((number + 1) * stride, last[m] - first[m])
+            span = number * stride, until
+            _advance(*fixed, own, members, first, last, span, (cuts, tally, part), shape)
+            return bool(tally[:, team.BEGUN].min() < first[m] + until)
+
+        in_step(turn, parts, -((first[m] - last[m]) // stride))
+        sizes[m] += own[:, m].sum(0)
 
     time = job.operator.size * nanoseconds(job.operator)
-    parts = min(torch.get_num_threads(), int(time / _TIME_PER_THREAD))
+    parts = min(available(), int(time / _TIME_PER_THREAD))
     if parts <= len(busy):
         return share(advance, (last - first) * float(rows))
-    own = np.zeros((parts, *sizes.shape))
-
-    def term(part: int, done: int) -> None:
-        ranges = done, done + 1, rows * part // parts, rows * (part + 1) // parts
-        _advance(*fixed, own[part], busy, first, last, ranges, shape)
-
-    in_step(term, parts, int((last - first).max()))
-    sizes += own.sum(0)
+    work = shape[2] + _ROW * np.arange(rows + 1)
+    cuts = work.searchsorted(np.linspace(0, work[-1], parts + 1))
+    for members in busy[:, None]:
+        together(members)
     return None
 
 
@@ -161,11 +174,16 @@ def _advance(
     members: Ints,
     first: Ints,
     last: Ints,
-    ranges: tuple[int, int, int, int],
+    span: tuple[int, int],
+    place: tuple[Ints, Ints, int],
     shape: Any,
 ) -> None:
-    """The ranges are those of the terms, counted from `first`, and of the rows."""
-    done, until, top, bottom = ranges
+    """The span is that of the terms, counted from `first`. The sizes are (part, member, term).
+
+    The place has the rows at which the parts are cut, the team's tally, and this thread's part.
+    It returns early if another thread keeps it waiting.
+    """
+    (done, until), (cuts, tally, own) = span, place
     rows, like = terms.shape[2], shape[0]
     due = np.empty(len(weights), np.int64)
     due_weights = np.empty((len(weights), 3))
@@ -173,6 +191,8 @@ def _advance(
         table = tables[matrix[m]]
         factors = splat(abc[m, 0], like), splat(abc[m, 1], like), splat(abc[m, 2], like)
         for k in range(first[m] + done + 1, min(first[m] + until, last[m]) + 1):
+            if not team.wait(tally, k - 1, _PATIENCE * cuts[1]):
+                return
             u, other = terms[m, 1 - k % 2], terms[m, k % 2]
             count = 0
             for q in range(begin[m], begin[m + 1] if k % 3 == 0 else 0):
@@ -181,15 +201,21 @@ def _advance(
                     for back in range(3):
                         due_weights[count, back] = weights[q, k - back]
                     count += 1
-            size = splat(0.0, like)
-            for i in range(top, top if count else bottom):
-                size = add_abs(size, _term(packed, table, factors, u, other, i, shape)[0])
-            for i in range(top, bottom if count else top):
-                new, current, previous = _term(packed, table, factors, u, other, i, shape)
-                size = add_abs(size, new)
-                for d in range(count):
-                    value = fma(splat(due_weights[d, 0], like), new, load(sums, due[d] + i, like))
-                    value = fma(splat(due_weights[d, 1], like), current, value)
-                    value = fma(splat(due_weights[d, 2], like), previous, value)
-                    store(sums, due[d] + i, value)
-            sizes[m, k] = total(size)
+            for turn in range(own - len(sizes), own):
+                part = turn + len(sizes) if turn < 0 else turn
+                if not team.begin(tally, part, k):
+                    continue
+                top, bottom, size = cuts[part], cuts[part + 1], splat(0.0, like)
+                for i in range(top, top if count else bottom):
+                    size = add_abs(size, _term(packed, table, factors, u, other, i, shape)[0])
+                for i in range(top, bottom if count else top):
+                    new, current, previous = _term(packed, table, factors, u, other, i, shape)
+                    size = add_abs(size, new)
+                    for d in range(count):
+                        value = load(sums, due[d] + i, like)
+                        value = fma(splat(due_weights[d, 0], like), new, value)
+                        value = fma(splat(due_weights[d, 1], like), current, value)
+                        value = fma(splat(due_weights[d, 2], like), previous, value)
+                        store(sums, due[d] + i, value)
+                sizes[part, m, k] = total(size)
+                team.finish(tally, part, k)

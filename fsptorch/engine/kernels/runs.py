@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fsptorch.engine.compiled import compiled
 from fsptorch.engine.operator import Floats, Ints, Operator
+from fsptorch.engine.threads import in_ranges
 
 LANES = 8
 _REMEMBERED = 2**16
@@ -37,8 +38,22 @@ class Runs:
     def of(cls, operator: Operator) -> "Runs":
         """They are kept with its pattern."""
         if "runs" not in operator.cache:
-            operator.cache["runs"] = cls(*_runs(operator.source.numpy(), operator.slot.numpy()))
+            operator.cache["runs"] = cls._find(operator.source.numpy(), operator.slot.numpy())
         return operator.cache["runs"]
+
+    @classmethod
+    def _find(cls, source: Any, slot: Any) -> "Runs":
+        parts = in_ranges(
+            lambda a, b: _runs(source[a * LANES : b * LANES], slot[a * LANES : b * LANES]),
+            -(-len(source) // LANES),
+            3 * LANES * source.shape[1],
+        )
+        stored = 0
+        for packed, _, slots in parts:
+            packed += np.uint64(stored)
+            stored += slots.size
+        packed, counts, slots = map(np.concatenate, zip(*parts, strict=True))
+        return cls(packed, np.concatenate([[0, 0], counts, [0]]).cumsum(), slots)
 
     def values(self, table: Tensor) -> Floats:
         """(matrix, values, lane)."""
@@ -59,12 +74,10 @@ class Runs:
 
 @compiled
 def _runs(source: Any, slot: Any) -> tuple[Any, Ints, Any]:
-    begin, packed = (
-        np.zeros(-(-len(source) // LANES) + 3, np.int64),
-        np.empty(source.size, np.uint64),
-    )
+    """Of some rows: the runs, how many each block has, and their slots."""
+    counts, packed = np.zeros(-(-len(source) // LANES), np.int64), np.empty(source.size, np.uint64)
     slots, stored = np.empty((source.size // 4 + LANES * source.shape[1], LANES), np.int32), 0
-    known, count = np.full(min(_REMEMBERED, 8 * len(begin)), -1, np.int32), 0
+    known, count = np.full(min(_REMEMBERED, 8 * len(counts)), -1, np.int32), 0
     for top in range(0, len(source), LANES):
         if stored + LANES * source.shape[1] > len(slots):
             slots = np.concatenate((slots, slots))
@@ -89,5 +102,5 @@ def _runs(source: Any, slot: Any) -> tuple[Any, Ints, Any]:
                 if apart:
                     known[place], stored = stored, stored + 1
                 packed[count], count = (start + LANES) << 32 | known[place] * LANES, count + 1
-        begin[top // LANES + 2 :][:2] = count
-    return packed[:count].copy(), begin, slots[:stored].copy()
+                counts[top // LANES] += 1
+    return packed[:count], counts, slots[:stored]
