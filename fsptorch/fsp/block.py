@@ -26,6 +26,9 @@ from fsptorch.fsp.states import StateSet
 _FORECAST_WORK = 1e8  # States × products after which a look ahead costs little,
 _FORECAST_COLUMNS = 8  # with so many columns in all, or more.
 _THREADED = 2**15  # Numbers, from which torch would use its threads.
+_WIDER = (
+    0.8  # Of its reach, a series keeps this on a wider set, where its terms can grow for longer.
+)
 _AMPLE = 0.5  # Of the leak that is allowed.
 _LAX = 0.5  # A step that leaks too much is still taken, up to this share of what is left.
 
@@ -207,6 +210,8 @@ class Block:
         self._use(Layout(StateSet(self.problem.moves, inner, old.device)))
         if earlier:
             self.space.pattern.resembles(earlier.pattern)
+            if self.space.inner > earlier.inner:
+                self.march.reach[0] *= _WIDER
         places = locate(self.states, states)
         # Between steps the halo holds only the sensitivities from a jump, which stay in it.
         places[:before][places[:before] >= self.space.inner] = -1

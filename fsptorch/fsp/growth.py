@@ -16,12 +16,14 @@ from fsptorch.engine.operator import Floats, Ints
 from fsptorch.fsp import paths
 from fsptorch.fsp.lattice import Counts, Lattice
 
-_FEWEST = 300  # States to explore in a round.
+_FEWEST = 300  # States to explore in a round,
+_ROUNDS = 12  # or one in so many of those reached.
 _MOST_CANDIDATES = 12  # Per state that may be chosen.
 _MOST_NUMBERS = 2 * 10**7  # Candidates × (moves + species), which bounds the memory.
-_GENEROUS = 1e5  # Paths this much less likely than the allowed leak are followed.
-_SWEEPS = 12  # Between two looks at how many states are busy.
-_MOST_LOOKS = 10
+_GENEROUS = 1e5  # Paths this much less likely than the allowed leak are followed,
+_FROM_HALO = 1e4  # or this much if they start from a halo, since they are shorter.
+_SWEEPS = 6  # Between two looks at how many states are busy.
+_MOST_LOOKS = 20
 _WORTH_SWEEPS = 1500  # With fewer states than this, it is cheaper to take
 _UNSWEPT = 100.0  # this margin.
 
@@ -53,12 +55,12 @@ class Guess:
 
     def needed(self, weight: Floats) -> Counts:
         """The states outside which about 1 would leak, given what starts in each open state."""
-        weight = weight.clip(max=1e280)
-        lattice, search, best = self._follow(_GENEROUS * weight)
+        weight, margin = weight.clip(max=1e280), _FROM_HALO if self.closed else _GENEROUS
+        lattice, search, best = self._follow(margin * weight)
         rows = np.flatnonzero(best > 0)
         rates = search.rates.take(rows, 0)
         exits = rates @ np.ones(rates.shape[1]) + 1 / search.horizon
-        traffic = best[rows] / _GENEROUS
+        traffic = best[rows] / margin
         if not self.closed:  # All the time is spent somewhere.
             traffic *= search.horizon * (weight.sum() / (traffic / exits).sum())
         if len(rows) > _WORTH_SWEEPS:
@@ -72,7 +74,12 @@ class Guess:
     def _follow(self, weight: Floats) -> tuple[Lattice, paths.Search, Floats]:
         """The lattice, the search, and the likelihood of each open state if it passes."""
         seeds = edge = np.flatnonzero(weight > 1)
-        count, floor, reached, most = _FEWEST, 1.0, len(seeds), self.most + len(seeds)
+        count, floor, reached, most = (
+            max(_FEWEST, len(seeds) // _ROUNDS),
+            1.0,
+            len(seeds),
+            self.most + len(seeds),
+        )
         lattice = Lattice(self.states, self.changes, 8 * count + len(self.states), self.closed)
         search = paths.Search(self.changes, weight, self.horizon, len(self.states))
         room = min(_MOST_CANDIDATES * most, _MOST_NUMBERS // (1 + sum(self.changes.shape)))
@@ -88,7 +95,7 @@ class Guess:
                 break
             # States are explored before it is known which are wanted, so rounds that waste shrink.
             count = max(
-                int(1.25 * count * (risen / max(len(new), 1)) ** 0.7), _FEWEST, reached // 50
+                int(1.25 * count * (risen / max(len(new), 1)) ** 0.7), _FEWEST, reached // _ROUNDS
             )
         best = search.best * (search.best > floor)
         best[seeds] = search.best[seeds]
