@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _WORK_PER_THREAD = 500_000  # Rows × products that repay starting a thread.
-_NAP = 1e-4  # Seconds.
+_NAP = 1e-4  # Seconds for which a thread gives its core to one that it waits for.
 _withheld: ContextVar[int] = ContextVar("withheld", default=0)
 _stop_signals: ContextVar[tuple[threading.Event, ...]] = ContextVar("stop_signals", default=())
 
@@ -76,6 +76,7 @@ def parallel_map(
 
     def start_worker() -> None:
         _stop_signals.set(signals)
+        _withheld.set(0)
         torch.get_num_threads()  # Torch's lazy set-up of a new thread would undo the next line.
         torch.set_num_threads(threads // workers)
 

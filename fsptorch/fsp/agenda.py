@@ -26,12 +26,12 @@ def empty(states: int) -> Counts:
 @uncounted
 def put(links: Counts, state: int, priority: float) -> int:
     """Enter the state or move it, and give its level. Priorities and levels are 1 or more."""
-    level, own = np.uint64(math.frexp(min(priority, 1e300))[1]), np.uint64(_LEVELS + state)
+    level, own = math.frexp(min(priority, 1e300))[1], np.uint64(_LEVELS + state)
     _unlink(links, own)
     last = np.uint32(links[level, _BEFORE])
     links[own, _NEXT], links[own, _BEFORE] = level, last
     links[last, _NEXT] = links[level, _BEFORE] = own
-    return np.int64(level)
+    return level
 
 
 @uncounted

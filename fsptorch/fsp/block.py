@@ -26,9 +26,8 @@ from fsptorch.fsp.states import StateSet
 _FORECAST_WORK = 1e8  # States × products after which a look ahead costs little,
 _FORECAST_COLUMNS = 8  # with so many columns in all, or more.
 _THREADED = 2**15  # Numbers, from which torch would use its threads.
-_WIDER = (
-    0.8  # Of its reach, a series keeps this on a wider set, where its terms can grow for longer.
-)
+# On a wider set, a series' terms grow for longer. If they have already failed a step,
+_WIDER = 0.7  # it keeps only this share of its reach.
 _AMPLE = 0.5  # Of the leak that is allowed.
 _LAX = 0.5  # A step that leaks too much is still taken, up to this share of what is left.
 
@@ -84,7 +83,7 @@ class Block:
         self.states, self._inner, self.peak = start.states, len(start.states), 0
         columns = len(start.z) * problem.width
         self._forecast_due = _FORECAST_WORK * max(_FORECAST_COLUMNS / columns, 1)
-        self.ample = False
+        self.ample = self._overreached = False
         self._frontier = Frontier(problem, self.march, matrix, self._conditions, spread)
         if layout and layout.space.inner_states is start.states:
             self._use(layout)
@@ -113,6 +112,7 @@ class Block:
         attempt = self._attempt()
         inner, members = self.space.inner, attempt.members
         self._check_faults(attempt)
+        self._overreached |= not attempt.accurate.all()
         halo, member = attempt.z[:, inner:], members[attempt.owner]
         earlier = self.loss.index_select(0, torch.from_numpy(member).to(halo.device))
         loss = earlier + loss_of(halo, self.problem.faintest)
@@ -210,7 +210,7 @@ class Block:
         self._use(Layout(StateSet(self.problem.moves, inner, old.device)))
         if earlier:
             self.space.pattern.resembles(earlier.pattern)
-            if self.space.inner > earlier.inner:
+            if self._overreached and self.space.inner > earlier.inner:
                 self.march.reach[0] *= _WIDER
         places = locate(self.states, states)
         # Between steps the halo holds only the sensitivities from a jump, which stay in it.

@@ -17,13 +17,13 @@ from fsptorch.fsp import paths
 from fsptorch.fsp.lattice import Counts, Lattice
 
 _FEWEST = 300  # States to explore in a round,
-_ROUNDS = 12  # or one in so many of those reached.
+_ROUND = 10  # or this times the root of those reached, which weighs its Python against its waste.
 _MOST_CANDIDATES = 12  # Per state that may be chosen.
 _MOST_NUMBERS = 2 * 10**7  # Candidates × (moves + species), which bounds the memory.
 _GENEROUS = 1e5  # Paths this much less likely than the allowed leak are followed,
 _FROM_HALO = 1e4  # or this much if they start from a halo, since they are shorter.
-_SWEEPS = 6  # Between two looks at how many states are busy.
-_MOST_LOOKS = 20
+_SWEEPS = 12  # Between two looks at how many states are busy.
+_MOST_LOOKS = 10
 _WORTH_SWEEPS = 1500  # With fewer states than this, it is cheaper to take
 _UNSWEPT = 100.0  # this margin.
 
@@ -74,16 +74,12 @@ class Guess:
     def _follow(self, weight: Floats) -> tuple[Lattice, paths.Search, Floats]:
         """The lattice, the search, and the likelihood of each open state if it passes."""
         seeds = edge = np.flatnonzero(weight > 1)
-        count, floor, reached, most = (
-            max(_FEWEST, len(seeds) // _ROUNDS),
-            1.0,
-            len(seeds),
-            self.most + len(seeds),
-        )
-        lattice = Lattice(self.states, self.changes, 8 * count + len(self.states), self.closed)
-        search = paths.Search(self.changes, weight, self.horizon, len(self.states))
+        count, floor, reached, most = 0, 1.0, len(seeds), self.most + len(seeds)
+        lattice = Lattice(self.states, self.changes, 8 * _FEWEST + len(self.states), self.closed)
         room = min(_MOST_CANDIDATES * most, _MOST_NUMBERS // (1 + sum(self.changes.shape)))
+        search = paths.Search(self.changes, weight, self.horizon, min(2 * len(self.states), room))
         while True:
+            count = max(count, _FEWEST, int(_ROUND * reached**0.5))
             lattice.explore(edge, count, count)
             new = lattice.states[len(search.rates) :]
             search.extend(new, self.rates(new))
@@ -94,9 +90,7 @@ class Guess:
             if not len(edge) or len(search.best) - len(weight) > room:
                 break
             # States are explored before it is known which are wanted, so rounds that waste shrink.
-            count = max(
-                int(1.25 * count * (risen / max(len(new), 1)) ** 0.7), _FEWEST, reached // _ROUNDS
-            )
+            count = int(1.25 * count * (risen / max(len(new), 1)) ** 0.7)
         best = search.best * (search.best > floor)
         best[seeds] = search.best[seeds]
         return lattice, search, best

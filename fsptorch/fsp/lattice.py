@@ -11,8 +11,8 @@ from fsptorch.engine.threads import in_ranges, shares
 
 Counts = NDArray[np.int32]
 BARRED, UNEXPLORED, _QUEUED = -1, -2, -3  # A barred move leads below 0, or to a closed state.
-_LOOK_ONLY = -2  # For a size, where no state may be entered.
-_LOOKUP = 10  # Its cost, in rows × products.
+_FROZEN = -2  # In place of the size, when no state may be entered.
+_LOOKUP = 10  # The cost of one, in rows × products.
 _AHEAD = 8  # A large index is out of cache, so its places are asked for this many states early.
 
 
@@ -32,7 +32,7 @@ class Lattice:
     def __init__(self, states: Counts, moves: Counts, spare: int = 0, closed: int = 0) -> None:
         self._moves, self._closed, self._size = moves, closed, 0
         self._target = np.empty((0, len(moves)), np.int32)
-        self.rows = self._enter(states, len(states) + spare)
+        self.rows = self._hold(states, len(states) + spare)
         self.target[:] = UNEXPLORED
 
     @property
@@ -48,9 +48,7 @@ class Lattice:
     def find(self, states: Counts) -> Ints:
         """The row of each, or -1."""
         rows, states = np.empty(len(states), np.int64), np.ascontiguousarray(states, np.int32)
-        in_ranges(
-            lambda a, b: self._look_up(states[a:b], rows[a:b], _LOOK_ONLY), len(rows), _LOOKUP
-        )
+        in_ranges(lambda a, b: self._rows(states[a:b], rows[a:b], _FROZEN), len(rows), _LOOKUP)
         return rows
 
     def explore(self, seeds: Ints, depth: int = 1, most: int = 0) -> None:
@@ -58,43 +56,39 @@ class Lattice:
 
         It stops when `most` states other than the seeds have been explored.
         """
-        queue = np.empty(len(seeds) + most, np.int64)
-        queue[: len(seeds)] = seeds
-        if shares(len(seeds), _LOOKUP * len(self._moves)) > 1:
-            # Threads find the targets that are here, which leaves the order of the new ones as it is.
-            in_ranges(
-                lambda a, b: self._explore(queue, np.array([a, b, b, 1]), _LOOK_ONLY),
-                len(seeds),
-                _LOOKUP * len(self._moves),
-            )
-        progress = np.array([0, len(seeds), len(seeds), depth])
+        queue, count = np.empty(len(seeds) + most, np.int64), len(seeds)
+        queue[:count], load = seeds, _LOOKUP * len(self._moves)
+        if shares(count, load) > 1:  # Threads enter no state, so the order is the same with them.
+            in_ranges(lambda a, b: self._go_on(queue, np.array([a, b, b, 1]), _FROZEN), count, load)
         if depth > 1:
             self._target[seeds, :1] = _QUEUED
+        progress = np.array([0, count, count, depth])
         while progress[0] < progress[1] and len(self._moves):
             if self._size + len(self._moves) >= len(self._found):
-                self._enter(self._found[: self._size], 2 * self._size + len(self._moves))
-            self._size = self._explore(queue, progress, self._size)
+                self._hold(self._found[: self._size], self._size + len(self._moves))
+            self._size = self._go_on(queue, progress, self._size)
 
-    def _explore(self, queue: Ints, progress: Ints, size: int) -> int:
-        """Progress is the next in the queue, its end, the end of the layer, and the layers left."""
-        arrays = self._found, self._index, self._target, self._moves
-        return _explore(
-            *arrays, np.empty(len(self._moves), np.int64), queue, progress, self._closed, size
-        )
-
-    def _enter(self, states: Counts, room: int) -> Ints:
-        """Begin again with that much room, which costs nothing until it is touched."""
-        target, rows = self.target, np.empty(len(states), np.int64)
-        self._found = np.empty((room + 1, states.shape[1]), np.int32)
-        self._index = np.full(2 << room.bit_length(), -1, np.int32)
-        self._target = np.empty((room + 1 - self._closed, len(self._moves)), np.int32)
+    def _hold(self, states: Counts, least: int) -> Ints:
+        """Put them in new arrays with room for more than the least. Room is free until touched."""
+        target, rows, room = self.target, np.empty(len(states), np.int64), 1 << least.bit_length()
+        self._found = np.empty((room, states.shape[1]), np.int32)
+        self._index = np.full(2 * room, -1, np.int32)
+        self._target = np.empty((room - self._closed, len(self._moves)), np.int32)
         self._target[: len(target)] = target
-        self._size = self._look_up(np.ascontiguousarray(states), rows, 0)
+        self._size = self._rows(np.ascontiguousarray(states), rows, 0)
         return rows
 
-    def _look_up(self, states: Counts, rows: Ints, size: int) -> int:
+    def _rows(self, states: Counts, rows: Ints, size: int) -> int:
         stay = np.zeros(states.shape[1], np.int32)
         return _enter(self._found, self._index, size, states, stay, rows)
+
+    def _go_on(self, queue: Ints, progress: Ints, size: int) -> int:
+        """Progress is the next in the queue, its end, the end of the layer, and the layers left."""
+        arrays, shifts = (
+            (self._found, self._index, self._target),
+            np.empty(len(self._moves), np.int64),
+        )
+        return _explore(*arrays, self._moves, shifts, queue, progress, self._closed, size)
 
 
 @numba.njit(inline="always")
@@ -113,7 +107,7 @@ def _place(index: Counts, key: int) -> int:
 
 @numba.njit(inline="always")
 def _row(found: Counts, index: Counts, size: int, key: int, state: Counts, move: Counts) -> int:
-    """Of the state after the move, which has that key. If it is new, it is entered at the end."""
+    """Of the state after the move, which has that key. A new one goes at the end, or is -1."""
     place, row, apart = _place(index, key) - 1, 0, 1
     while apart:
         place = (place + 1) & (len(index) - 1)

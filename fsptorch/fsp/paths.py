@@ -29,7 +29,7 @@ _ASKEW = 0.85  # Paths go by one move at a time, so the full price would oversta
 _MEMORY = 0.85  # Of the heading, from one move to the next.
 _BETTER = 1.05  # A likelihood has to grow by this factor to be passed on again.
 _FIRST_ROOM = 25_000  # Memory costs nothing until it is touched.
-_FASTEST = 1e30  # Rates are single numbers, to stay in cache, so they are given a unit and a limit.
+_FASTEST = 1e30  # Single precision keeps rates in cache, but needs a unit and this limit.
 _UP, _DOWN, _PLACE, _HEADING = range(4)  # What is known of a state on each axis,
 _METRIC, _DRIFT, _SHARE = range(3)  # and, before the heading, of the one that is being left.
 
@@ -99,7 +99,8 @@ def _axes(changes: Counts, rates: Floats) -> tuple[Floats, Floats]:
     candidates = np.concatenate([changes[pairs], np.eye(changes.shape[1])])
     axes = np.linalg.inv(candidates[_independent(candidates)])
     steps = (changes @ axes).round(6)
-    return axes.compress(moving := steps.any(0), 1), steps.compress(moving, 1)
+    moving = steps.any(0)
+    return axes.compress(moving, 1), steps.compress(moving, 1)
 
 
 @compiled
@@ -169,12 +170,7 @@ def _spread(
             level -= 1
             continue
         i = np.uint64(following)
-        # The order is not that of memory, so what the next two states need is asked for now.
-        soon, later = agenda.upcoming(waiting, level)
-        prefetch(target, later), prefetch(rates, later), prefetch(known, later)
-        for r in range(len(steps)):
-            near = target[soon, r]
-            prefetch(target, near), prefetch(best, near), prefetch(known, near)
+        _foresee(target, rates, known, best, agenda.upcoming(waiting, level))
         _survey(target, known, steps, i, here)
         for r in range(len(steps)):
             j = np.uint64(target[i, r])
@@ -194,6 +190,19 @@ def _spread(
                 elif new:
                     edge[unexplored], unexplored = j, unexplored + 1
     return unexplored, risen
+
+
+@numba.njit(inline="always")
+def _foresee(target: Counts, rates: Floats, known: Floats, best: Floats, states: Any) -> None:
+    """The order is not that of memory, so what the next two states need is asked for early."""
+    soon, later = states
+    prefetch(target, later)
+    prefetch(rates, later)
+    prefetch(known, later)
+    for r in range(target.shape[1]):
+        prefetch(target, target[soon, r])
+        prefetch(best, target[soon, r])
+        prefetch(known, target[soon, r])
 
 
 @numba.njit(inline="always")
@@ -243,7 +252,8 @@ def _chance(
             continue
         side = _DOWN if steps[r, k] < 0 else _UP
         haste = max((known[j, k, _PLACE] - known[seed, k, _PLACE]) * (1 - 2 * side), 0.0) / horizon
-        odds = known[i, k, side] / (math.sqrt(known[j, k, 1 - side] ** 2 + haste**2) + 1e-300)
+        back = np.float64(known[j, k, 1 - side])
+        odds = known[i, k, side] / (math.sqrt(back**2 + haste**2) + 1e-300)
         odds = min(odds, _multiplying(known, seed, i, j, k, side, horizon))
         odds = odds if abs(steps[r, k]) == 1 else odds ** abs(steps[r, k])
         held, loose = held * min(odds, 1.0), loose * min(free * odds, 1.0)
