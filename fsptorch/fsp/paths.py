@@ -57,7 +57,7 @@ class Search:
         """Add states. The first ones decide the axes and the unit."""
         old, size = len(self.rates), len(self.rates) + len(states)
         if not old:
-            self._axes, self._steps = _axes(self._changes, rates.sum(0))
+            self._axes, self._steps = _frame(self._changes, np.ones(len(rates)) @ rates)
             self._unit = 1 / (rates.max(initial=0) + 1 / self.horizon)
             self.horizon /= self._unit
             known = np.empty((0, self._steps.shape[1], 4), np.float32)
@@ -89,30 +89,38 @@ def _roomier(rows: np.ndarray, room: int) -> np.ndarray:
     return result
 
 
-def _axes(changes: Counts, rates: Floats) -> tuple[Floats, Floats]:
+def _frame(changes: Counts, rates: Floats) -> tuple[Floats, Floats]:
     """(species, axis), which turns counts into places; and (move, axis), the steps.
 
     A conserved total is no axis.
     """
-    back = (changes[:, None] == -changes).all(2) @ rates
-    pairs = np.argsort(-np.minimum(rates, back))[: np.count_nonzero(back * rates)]
-    candidates = np.concatenate([changes[pairs], np.eye(changes.shape[1])])
-    axes = np.linalg.inv(candidates[_independent(candidates)])
+    axes = _axes(changes, rates)
     steps = (changes @ axes).round(6)
     moving = steps.any(0)
     return axes.compress(moving, 1), steps.compress(moving, 1)
 
 
 @compiled
-def _independent(vectors: Floats) -> Ints:
-    """Those that are no combination of earlier ones."""
-    rest, chosen = vectors.copy(), np.zeros(len(vectors), np.bool_)
-    for i in range(len(rest)):
-        size = (rest[i] ** 2).sum()
-        chosen[i] = size > 1e-12
-        for j in range(i + 1, len(rest) if chosen[i] else 0):
-            rest[j] -= rest[i] * ((rest[i] * rest[j]).sum() / size)
-    return np.flatnonzero(chosen)
+def _axes(changes: Counts, rates: Floats) -> Floats:
+    """Each reversible move, fastest first, takes the place of the last species that it can."""
+    size, speed = changes.shape[1], np.zeros(len(changes))
+    for r in range(len(changes)):
+        for q in range(len(changes)):
+            if not (changes[r] + changes[q]).any():
+                speed[r] = min(speed[r] + rates[q], rates[r])
+    axes, taken = np.eye(size), np.zeros(size, np.bool_)
+    while speed.any():
+        r, step, own = speed.argmax(), np.zeros(size), -1
+        speed[r] = 0
+        for k in range(size):
+            for s in range(size):
+                step[k] += changes[r, s] * axes[s, k]
+            own = k if abs(step[k]) > 1e-6 and not taken[k] else own
+        for s in range(size if own >= 0 else 0):  # A pivot of Gauss and Jordan's.
+            pivot, taken[own] = axes[s, own] / step[own], True
+            for k in range(size):
+                axes[s, k] = pivot if k == own else axes[s, k] - pivot * step[k]
+    return axes
 
 
 @compiled
