@@ -110,7 +110,7 @@ def _axes(changes: Counts, rates: Floats) -> Floats:
                 speed[r] = min(speed[r] + rates[q], rates[r])
     axes, taken = np.eye(size), np.zeros(size, np.bool_)
     while speed.any():
-        r, step, own = speed.argmax(), np.zeros(size), -1
+        r, step, own = int(speed.argmax()), np.zeros(size), -1
         speed[r] = 0
         for k in range(size):
             for s in range(size):
