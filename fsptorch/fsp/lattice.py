@@ -5,64 +5,90 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fsptorch.engine.compiled import uncounted
+from fsptorch.engine.kernels.lanes import prefetch
 from fsptorch.engine.operator import Ints
+from fsptorch.engine.threads import in_ranges, shares
 
 Counts = NDArray[np.int32]
-NEGATIVE, UNEXPLORED, _QUEUED = -1, -2, -3
+BARRED, UNEXPLORED, _QUEUED = -1, -2, -3  # A barred move leads below 0, or to a closed state.
+_FROZEN = -2  # In place of the size, when no state may be entered.
+_LOOKUP = 10  # The cost of one, in rows × products.
+_AHEAD = 8  # A large index is out of cache, so its places are asked for this many states early.
 
 
 class Lattice:
     """Different states in order of first appearance, to which neighbours can be added.
 
+    Args:
+        states: The first ones.
+        moves: (move, species).
+        spare: How many more are expected.
+        closed: So many of the first can be neither entered nor explored, and are not counted.
+
     Attributes:
         rows: (given state,), the row of each.
     """
 
-    def __init__(self, states: Counts, moves: Counts, spare: int = 0) -> None:
-        self._moves, self._size = moves, 0
-        self._found, self._target = states[:0], np.empty((0, len(moves)), np.int32)
-        self._reserve(len(states) + spare)
-        self.rows = self._enter(np.ascontiguousarray(states))
+    def __init__(self, states: Counts, moves: Counts, spare: int = 0, closed: int = 0) -> None:
+        self._moves, self._closed, self._size = moves, closed, 0
+        self._target = np.empty((0, len(moves)), np.int32)
+        self.rows = self._hold(states, len(states) + spare)
+        self.target[:] = UNEXPLORED
 
     @property
     def states(self) -> Counts:
         """(state, species)."""
-        return self._found[: self._size]
+        return self._found[self._closed : self._size]
 
     @property
     def target(self) -> Counts:
-        """(state, move), where each move leads: a row, `NEGATIVE`, or `UNEXPLORED`."""
-        return self._target[: self._size]
+        """(state, move), where each move leads: a row, `BARRED`, or `UNEXPLORED`."""
+        return self._target[: self._size - self._closed]
+
+    def find(self, states: Counts) -> Ints:
+        """The row of each, or -1."""
+        rows, states = np.empty(len(states), np.int64), np.ascontiguousarray(states, np.int32)
+        in_ranges(lambda a, b: self._rows(states[a:b], rows[a:b], _FROZEN), len(rows), _LOOKUP)
+        return rows
 
     def explore(self, seeds: Ints, depth: int = 1, most: int = 0) -> None:
         """Explore the seeds, and what is unexplored within `depth` moves of them, nearest first.
 
         It stops when `most` states other than the seeds have been explored.
         """
-        queue = np.empty(len(seeds) + most, np.int64)
-        queue[: len(seeds)] = seeds
-        # The next in the queue, its end, the end of the layer, and the layers left.
-        progress = np.array([0, len(seeds), len(seeds), depth])
-        self._target[seeds] = _QUEUED
+        queue, count = np.empty(len(seeds) + most, np.int64), len(seeds)
+        queue[:count], load = seeds, _LOOKUP * len(self._moves)
+        if shares(count, load) > 1:  # Threads enter no state, so the order is the same with them.
+            in_ranges(lambda a, b: self._go_on(queue, np.array([a, b, b, 1]), _FROZEN), count, load)
+        if depth > 1:
+            self._target[seeds, :1] = _QUEUED
+        progress = np.array([0, count, count, depth])
         while progress[0] < progress[1] and len(self._moves):
             if self._size + len(self._moves) >= len(self._found):
-                self._reserve(2 * self._size + len(self._moves))
-            arrays = self._found, self._index, self._target, self._moves
-            self._size = _explore(*arrays, queue, progress, self._size)
+                self._hold(self._found[: self._size], self._size + len(self._moves))
+            self._size = self._go_on(queue, progress, self._size)
 
-    def _reserve(self, room: int) -> None:
-        states, target = self.states, self.target
-        self._found = np.empty((room + 1, states.shape[1]), np.int32)
-        self._target = np.full((room + 1, len(self._moves)), UNEXPLORED, np.int32)
-        self._index = np.full(2 << room.bit_length(), -1, np.int32)
+    def _hold(self, states: Counts, least: int) -> Ints:
+        """Put them in new arrays with room for more than the least. Room is free until touched."""
+        target, rows, room = self.target, np.empty(len(states), np.int64), 1 << least.bit_length()
+        self._found = np.empty((room, states.shape[1]), np.int32)
+        self._index = np.full(2 * room, -1, np.int32)
+        self._target = np.empty((room - self._closed, len(self._moves)), np.int32)
         self._target[: len(target)] = target
-        if len(states):
-            self._enter(states)
-
-    def _enter(self, states: Counts) -> Ints:
-        rows, stay = np.empty(len(states), np.int64), np.zeros(states.shape[1], np.int32)
-        self._size = _enter(self._found, self._index, states, stay, rows)
+        self._size = self._rows(np.ascontiguousarray(states), rows, 0)
         return rows
+
+    def _rows(self, states: Counts, rows: Ints, size: int) -> int:
+        stay = np.zeros(states.shape[1], np.int32)
+        return _enter(self._found, self._index, size, states, stay, rows)
+
+    def _go_on(self, queue: Ints, progress: Ints, size: int) -> int:
+        """Progress is the next in the queue, its end, the end of the layer, and the layers left."""
+        arrays, shifts = (
+            (self._found, self._index, self._target),
+            np.empty(len(self._moves), np.int64),
+        )
+        return _explore(*arrays, self._moves, shifts, queue, progress, self._closed, size)
 
 
 @numba.njit(inline="always")
@@ -75,26 +101,33 @@ def _key(states: Counts, i: int) -> int:
 
 
 @numba.njit(inline="always")
+def _place(index: Counts, key: int) -> int:
+    return (key >> 32) & (len(index) - 1)
+
+
+@numba.njit(inline="always")
 def _row(found: Counts, index: Counts, size: int, key: int, state: Counts, move: Counts) -> int:
-    """Of the state after the move, which has that key. If it is new, it is entered at the end."""
-    place, row, apart = key >> 32, 0, 1
+    """Of the state after the move, which has that key. A new one goes at the end, or is -1."""
+    place, row, apart = _place(index, key) - 1, 0, 1
     while apart:
         place = (place + 1) & (len(index) - 1)
         row, apart = int(index[np.uint64(place)]), 0
-        if row < 0:
+        if row < 0 <= size:
             index[np.uint64(place)] = row = size
             for s in range(len(state)):
                 found[np.uint64(size), s] = state[s] + move[s]
-        else:
+        elif row >= 0:
             for s in range(len(state)):
                 apart |= state[s] + move[s] - found[np.uint64(row), s]
     return row
 
 
 @uncounted
-def _enter(found: Counts, index: Counts, states: Counts, stay: Counts, rows: Ints) -> int:
-    size = 0
+def _enter(
+    found: Counts, index: Counts, size: int, states: Counts, stay: Counts, rows: Ints
+) -> int:
     for i in range(len(states)):
+        prefetch(index, _place(index, _key(states, min(i + 2 * _AHEAD, len(states) - 1))))
         rows[i] = _row(found, index, size, _key(states, i), states[i], stay)
         size += rows[i] == size
     return size
@@ -102,25 +135,40 @@ def _enter(found: Counts, index: Counts, states: Counts, stay: Counts, rows: Int
 
 @uncounted
 def _explore(
-    found: Counts, index: Counts, target: Counts, moves: Counts, queue: Ints, at: Ints, size: int
+    found: Counts,
+    index: Counts,
+    target: Counts,
+    moves: Counts,
+    shifts: Ints,
+    queue: Ints,
+    at: Ints,
+    closed: int,
+    size: int,
 ) -> int:
     """Until the queue or the room runs out. Gives the new size."""
     head, tail, layer, depth = at[0], at[1], at[2], at[3]
+    for r in range(len(moves)):
+        shifts[r] = _key(moves, r)
     while head < tail and size + len(moves) < len(found):
         if head == layer:
             layer, depth = tail, depth - 1
         i, head = np.uint64(queue[head]), head + 1
-        key = _key(found, i)
+        own, soon = np.uint64(closed) + i, queue[min(head + _AHEAD, tail - 1)]
+        key, later = _key(found, own), _key(found, closed + soon)
         for r in range(len(moves)):
-            signs = 0
-            for s in range(found.shape[1]):
-                signs |= found[i, s] + moves[r, s]
-            if signs < 0:
-                target[i, r] = NEGATIVE
-                continue
-            j = target[i, r] = _row(found, index, size, key + _key(moves, r), found[i], moves[r])
-            size += j == size
-            if depth > 1 and tail < len(queue) and target[np.uint64(j), 0] == UNEXPLORED:
+            if target[np.uint64(soon), r] < 0:
+                prefetch(index, _place(index, later + shifts[r]))
+            if target[i, r] < 0:
+                row, signs = -1, 0
+                for s in range(found.shape[1]):
+                    signs |= found[own, s] + moves[r, s]
+                if signs >= 0:
+                    row = _row(found, index, size, key + shifts[r], found[own], moves[r])
+                target[i, r] = max(row - closed, BARRED)
+                if row == size:
+                    target[size - closed], size = UNEXPLORED, size + 1
+            j = np.uint64(target[i, r])
+            if depth > 1 and tail < len(queue) and target[i, r] >= 0 and target[j, 0] == UNEXPLORED:
                 queue[tail], target[j, 0], tail = j, _QUEUED, tail + 1
     at[0], at[1], at[2], at[3] = head, tail, layer, depth
     return size
@@ -134,13 +182,16 @@ def distinct(rows: Counts) -> tuple[Counts, Ints]:
 
 def locate(states: Counts, queries: Counts) -> Ints:
     """The row of each query among distinct states, or -1."""
-    rows = distinct(np.concatenate([states, queries]))[1][len(states) :]
-    return np.where(rows < len(states), rows, -1)
+    return Lattice(states, states[:0]).find(queries)
 
 
-def ordered(states: Counts) -> Counts:
-    """The states in lines along the widest axis, which keeps neighbours close in memory."""
+def ordered(states: Counts) -> tuple[Counts, int]:
+    """The states in lines along the widest axis, and the sum of the widths of the axes.
+
+    That order keeps neighbours close in memory.
+    """
     # NumPy sorts short integers by their digits, which is several times faster.
     keys = states.T.astype(np.min_scalar_type(states.max(initial=0)), order="C")
     widths = keys.max(1, initial=0) - keys.min(1, initial=keys.max(initial=0))
-    return states.take(np.lexsort(keys[np.argsort(widths, kind="stable")[::-1]]), 0)
+    order = np.lexsort(keys[np.argsort(widths, kind="stable")[::-1]])
+    return states.take(order, 0), sum(widths.tolist())
