@@ -45,9 +45,8 @@ class Conditions:
     @cached_property
     def values(self) -> Tensor:
         """(matrix, name). Each column is contiguous, since formulas read them apart."""
-        sample = torch.from_numpy(self.sample).to(self.given.device)
-        columns = self.batch.values.T
-        return torch.cat([columns.gather(1, sample.expand(len(columns), -1)), self.given.T]).T
+        own = self.batch.values.index_select(0, torch.from_numpy(self.sample).to(self.given.device))
+        return torch.cat([own.t(), self.given.t()]).t()
 
     @cached_property
     def scope(self) -> Scope:

@@ -35,7 +35,7 @@ class Envelope:
     @property
     def width(self) -> float:
         """The mean number of entries on one side of the diagonal."""
-        return float((self.last - self.first).mean()) / 2
+        return float((self.last - self.first).sum()) / (2 * len(self.first))
 
     @cached_property
     def widest(self) -> int:

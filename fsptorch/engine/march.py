@@ -193,7 +193,8 @@ class March:
             asked = offer.price + python / np.maximum(offer.span, 1e-200)
             best[asked < price], price = number, np.minimum(price, asked)
             spans.append(offer.span)
-            cheap = offer.cost.mean() < python / 3  # Then other offers are not worth asking for.
+            # Then other offers are not worth asking for.
+            cheap = offer.cost.sum() < len(live) * python / 3
             if cheap and not number and self._ends(live, offer.span):
                 break
         if np.isinf(price).any():

@@ -9,6 +9,7 @@ finer tolerance than that, a step must be so short that each row stands well abo
 """
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from fsptorch.engine import kernels
 from fsptorch.engine.collocation import Radau
+from fsptorch.engine.compiled import compiled
 from fsptorch.engine.integrator import (
     ROUNDING,
     Offer,
@@ -91,7 +93,7 @@ class ShiftInvert(UsesKernel, Stepper):
         )
         # Round values let members with one matrix share its factors.
         keys = request.matrix * 8192 + (2 * np.log2(ideal)).round().astype(np.int64) + 4096
-        keys, factor = np.unique(keys, return_inverse=True)
+        keys, factor = _different(keys)
         gamma = 2.0 ** ((keys % 8192 - 4096) / 2)
 
         z, envelope = request.z, request.operator.envelope
@@ -109,7 +111,8 @@ class ShiftInvert(UsesKernel, Stepper):
         job = Series(factor, request.begin, weights, terms, envelope.order, result)
         done, growth = _sum(resolvent, job, z, request.tolerance)
 
-        result[np.flatnonzero(offsets == 0)] = z[owner[offsets == 0]]
+        if not offsets.all():
+            result[np.flatnonzero(offsets == 0)] = z[owner[offsets == 0]]
         accurate = growth <= 1
         stretch = np.where(accurate, np.clip(growth.clip(min=1e-30) ** -0.5, 1.5, 100), 1 / 3)
         factorise, solve, _ = body.costs(request.operator, len(z), envelope.width)
@@ -119,13 +122,45 @@ class ShiftInvert(UsesKernel, Stepper):
 
 def _weights(sigma: Floats) -> Floats:
     """Chebyshev coefficients of f(r) / r and of f(r), for each h / γ; (σ, term, 2)."""
-    points = 2 * _MOST_TERMS
-    sigma, which = np.unique(sigma, return_inverse=True)
-    r = np.cos(np.pi / 2 * np.arange(points) / points) ** 2
+    r, transform = _nodes()
+    sigma, which = _different(sigma)
     f = np.exp(np.where(sigma > 0, sigma, 24)[:, None] * (1 - 1 / r))
-    weights = 2 * np.fft.irfft(np.stack([f / r, f]), 2 * points)[..., :_MOST_TERMS]
-    weights[..., 0] /= 2
-    return np.moveaxis(weights, 0, 2).take(which, 0)
+    return (f @ transform).reshape(len(f), -1, 2).take(which, 0)
+
+
+@cache
+def _nodes() -> tuple[Floats, Floats]:
+    """Chebyshev's points but r = 0, where f is 0; and the map from f there to the weights."""
+    points = 2 * _MOST_TERMS
+    r = np.cos(np.pi / 2 * np.arange(points) / points) ** 2
+    transform = 2 * np.fft.irfft(np.eye(points), 2 * points)[:, :_MOST_TERMS]
+    transform[:, 0] /= 2
+    return r, np.stack([transform / r[:, None], transform], 2).reshape(points, -1)
+
+
+def _different(values: np.ndarray) -> tuple[np.ndarray, Ints]:
+    """Those, and the place of each value among them."""
+    if len(values) == 1:  # `np.unique` takes as long as several terms.
+        return values, np.zeros(1, np.int64)
+    return np.unique(values, return_inverse=True)
+
+
+@compiled
+def _left(weights: Floats, begin: Ints) -> Floats:
+    """(member, round), what is left of its sums after each, if the terms are of size 1."""
+    left = np.zeros((len(begin) - 1, _MOST_TERMS // ROUND))
+    for m in range(len(left)):
+        bound = np.zeros(_MOST_TERMS + ROUND + 1)
+        for own in weights[begin[m] : begin[m + 1]]:
+            for k in range(_MOST_TERMS):
+                bound[k] = max(bound[k], abs(own[k, 0]), abs(own[k, 1]))
+        for k in range(_MOST_TERMS):
+            # A coefficient passes through zero now and then, so its neighbour vouches for it.
+            bound[k] = max(bound[k], bound[k + 1]) if bound[k] else 0.0
+        for n in range(left.shape[1]):
+            first = ROUND * (n + 1)
+            left[m, n] = 3 * bound[first : first + ROUND - 1].sum() + 1e-3 * bound[first - 1]
+    return left
 
 
 def _sum(resolvent: Resolvent, job: Series, z: Tensor, tolerance: float) -> tuple[Ints, Floats]:
@@ -135,13 +170,7 @@ def _sum(resolvent: Resolvent, job: Series, z: Tensor, tolerance: float) -> tupl
         Each member's number of terms; and its largest term over the largest that rounding
         allows, which is infinite if it did not converge.
     """
-    bound = np.maximum.reduceat(np.abs(job.weights).reshape(len(job.sums), -1), job.begin[:-1])
-    bound = np.pad(np.maximum(bound[:, ::2], bound[:, 1::2]), [(0, 0), (0, ROUND)])
-    # A coefficient passes through zero now and then, so its neighbour vouches for it.
-    bound = np.maximum(bound, np.roll(bound, -1, 1) * (bound > 0))
-    # What is left after each round, if the terms are of size 1.
-    left = 3 * bound.reshape(len(z), -1, ROUND)[:, 1:, :-1].sum(2)
-    left += 1e-3 * bound[:, ROUND - 1 : -1 : ROUND]
+    left = _left(job.weights, job.begin)
     fine, allowed = tolerance < _FINEST, max(tolerance, _FINEST)
     unit = torch.linalg.vector_norm(z, 1, (1, 2)).clamp_min(1e-300)
     done, size, growth = np.zeros(len(z), np.int64), np.ones(len(z)), np.zeros(len(z))
@@ -157,7 +186,7 @@ def _sum(resolvent: Resolvent, job: Series, z: Tensor, tolerance: float) -> tupl
             break
         resolvent.extend(job, done, target)
         done, size = target, (job.terms.abs().sum((2, 3)).amax(1) / unit).cpu().numpy()
-        size = np.nan_to_num(size, nan=1e100).clip(max=1e100)
+        size = np.fmin(size, 1e100)
         growth = np.maximum(growth, size * ROUNDING / allowed)
         if peak is not None:
             peak = peak.maximum(job.terms.abs().sum(3).amax(1))

@@ -112,7 +112,7 @@ def build_operator(
     of_state = {m.species: c.of_state for m, c in zip(space.moves, space.cases, strict=True)}
     for species, total in leaving.items():
         diagonal -= total.index_select(1, torch.from_numpy(of_state[species]).to(like.device))
-    bounds = np.outer([2, 0], diagonal[..., 0].amin(1).numpy(force=True))
+    bounds = np.array([[2], [0]]) * diagonal.select(2, 0).amin(1).numpy(force=True)
     return space.pattern.with_table(table, bounds), faults
 
 
@@ -134,7 +134,7 @@ def _move_table(
     formulas, owners, slots, impossible, used = [], [], [], [], 0
     for move, cases in ((space.moves[m], space.cases[m]) for m in chosen):
         jumps, size = len(move.changes), len(move.changes) * len(cases.counts)
-        columns = like.new_tensor(np.tile(cases.counts.T, jumps))
+        columns = torch.from_numpy(np.concatenate([cases.counts] * jumps).T * 1.0).to(like.device)
         counts = dict(zip([model.species[s] for s in move.species], columns.unbind(), strict=True))
         sizes = None if move.sizes is None else like.new_tensor(move.sizes.repeat(size // jumps))
         for r in move.reactions:

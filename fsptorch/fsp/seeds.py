@@ -36,8 +36,8 @@ def seeds(problem: Problem, drive: Drive, graph: bool = False) -> Snapshots:
         states[:, model.species.index(hidden.species)] = hidden.counts[new]
         limits.check_block(problem, states, samples, samples)
         p, scores = p[:, old] * weight[:, new], scores[:, old] + score[:, new]
-    z = torch.cat([p[..., None], p[..., None] * scores], 2)
-    z = torch.nn.functional.pad(z, (0, problem.width - z.shape[2]))
+    padding = p.new_zeros(*p.shape, problem.width - 1 - len(problem.free))
+    z = torch.cat([p[..., None], p[..., None] * scores, padding], 2)
     loss = z.new_zeros(len(z), z.shape[2], z.shape[2])
     return Snapshots(states, z, loss, samples, np.zeros(len(z), np.int64))
 
