@@ -25,6 +25,11 @@ from fsptorch.fsp.states import StateSet
 from fsptorch.fsp.stationary import initial
 from fsptorch.protocol.experiment import Experiment
 
+OPENED = (
+    "there is no gradient at a level or parameter that makes a rate (nearly) 0, when any other "
+    "value would allow new counts. Move it off that point, or give it as a plain number."
+)
+
 
 class StateTape(Tape):
     """Remembers only the states that were used."""
@@ -83,10 +88,7 @@ class Projection(LinearSystem):
         source, slot = (a[halo].flatten().long() for a in (pattern.source, pattern.slot))
         exposed = (stay * (peak[:, None] > 1e-6)).flatten(0, 1)[:, source] * (slot > 0)
         if exposed.any() and collector.largest((table[:, slot, 0] * exposed).sum()) > 1e-6:
-            raise ModelError(
-                "there is no gradient at a level or parameter that is (nearly) 0 when any other "
-                "value would allow new counts. Give it a small positive value, or a plain number."
-            )
+            raise ModelError(OPENED)
 
     def pull_start(self, drive: Drive, z: Tensor, adjoint: Tensor, collector: Collector) -> None:
         """A stationary start is an endless stay at rest, during which λ flattens out."""

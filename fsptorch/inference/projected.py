@@ -216,6 +216,9 @@ class _Reader(Reader):
         counts = snapshots.states @ readout(tally.view, problem.model.species).T
         detection = Detection(tally.view, problem.batch, problem.free)
         lost = snapshots.loss[:, 0, 0].cpu().numpy()
+        if problem.free:  # With s but no p, what is lost holds far more than a cell's information.
+            missed = snapshots.loss.diagonal(dim1=1, dim2=2).amax(1).cpu().numpy()
+            self.job.scores.opened.update(sample[missed > 1].tolist())
         numbers, rarest = np.zeros((4, len(z))), np.full((2, len(z)), np.inf)
         matrices = z.new_zeros(len(z), *self.matrices.shape[2:])
         for found in tally.find(detection, z, counts, sample, line):

@@ -169,3 +169,14 @@ def test_each_member_is_as_if_alone():
     for (i, j), value in np.ndenumerate(together):
         alone = {"k_r": theta["k_r"][j], "k_on": theta["k_on"][i][0]}
         assert value == pytest.approx(ft.log_likelihood(model, data, alone).item(), rel=1e-6)
+
+
+def test_a_rate_that_a_parameter_takes_to_zero_gives_no_wrong_gradient():
+    reactions = [" -> X; 10 * p", " -> B; 10 * (1 - p)", "X -> ; X + X * B", "B -> ; B"]
+    model, data = ft.Model(reactions, {"p": 1}), cells(3, [8, 9, 12, 5])
+    p = torch.tensor([1, 0.999], dtype=torch.float64, requires_grad=True)
+    with pytest.raises(ft.ModelError, match="would allow new counts"):
+        ft.log_likelihood(model, data, {"p": p[0]})
+    ft.log_likelihood(model, data, {"p": p[1]}).backward()
+    low, high = ft.log_likelihood(model, data, {"p": [0.9989, 0.9991]}, method=ft.FSP(1e-8))
+    assert float(p.grad[1]) == pytest.approx(float(high - low) / 2e-4, rel=1e-4)
