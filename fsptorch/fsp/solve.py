@@ -12,7 +12,7 @@ from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.reversal import Loss
 from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.operator import Floats, Ints
-from fsptorch.fsp.lattice import Counts, distinct, locate
+from fsptorch.fsp.lattice import Counts, Lattice, distinct, locate
 from fsptorch.fsp.mixture import projected, settled
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.projection import StateTape
@@ -143,10 +143,11 @@ def _assembled(
     states, count = states[np.lexsort(states.T[::-1])], readings.max() + 1
     p = parts[0].z.new_empty(samples * count, len(states))
     lost, filled = p.new_empty(len(p)), np.zeros(len(p), bool)
+    index = Lattice(states, states[:0])
     for part in parts:
         filled[own := part.sample * count + part.mark] = True
         rows = torch.from_numpy(own).to(p.device)
-        p.index_copy_(0, rows, added(part.z, locate(states, part.states), len(states))[..., 0])
+        p.index_copy_(0, rows, added(part.z, index.find(part.states), len(states))[..., 0])
         lost.index_copy_(0, rows, part.loss[:, 0, 0])
     assert filled.all()
     times = slice(None) if np.array_equal(readings, np.arange(count)) else readings

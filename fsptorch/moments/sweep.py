@@ -47,7 +47,8 @@ class Solver:
         self.method, self.tree = problem.method, Tree(problem.model, experiments)
         check_size(comb(len(matrix) + order, order))
         self._matrix, self._order, self._thorough = matrix, order, thorough
-        self._channels = channels = Derivation.of(problem, matrix, order).channels
+        derivation = Derivation.of(problem, matrix, order)
+        self._channels = channels = derivation.channels
         if channels.unclosed and not (self.method.closure or self.method.linearised):
             raise UnsuitedError(
                 f"the moment equations do not close: {channels.unclosed}. Name an approximation, "
@@ -57,7 +58,7 @@ class Solver:
         self._linear = (
             channels.affine and order == 2 if self.method.linearised else not channels.unclosed
         )
-        self.equations = self.system(problem)
+        self.equations = self._derived(derivation, problem)
         self._centred: Central | None = None
 
     @cached_property
@@ -71,10 +72,12 @@ class Solver:
 
     def system(self, problem: Setup) -> Equations:
         """The equations at that problem's parameters."""
+        return self._derived(Derivation.of(problem, self._matrix, self._order), problem)
+
+    def _derived(self, derivation: Derivation, problem: Setup) -> Equations:
         if self._linear:
-            derivation = Derivation.of(problem, self._matrix, self._order)
             return derivation.closed(problem, self.tree.duration)
-        return self._central(problem)
+        return derivation.central(problem)
 
     def _central(self, problem: Setup) -> Central:
         return Derivation.of(problem, self._matrix, self._order).central(problem)

@@ -50,8 +50,8 @@ def advance(
     slots, piece_begin, edges, series = pieces
     begin, offsets, order, result = outputs
     rows, width = len(source), band.shape[2]
-    lower, upper = _aligned(len(band) * (width + 1)), _aligned(len(band) * width)
-    p, (times, h) = _aligned(rows + 2 * width), _aligned(2)
+    lower, upper = aligned(len(band) * (width + 1), LANES), aligned(len(band) * width, LANES)
+    p, (times, h) = aligned(rows + 2 * width, LANES), aligned(2, LANES)
     for m in members:
         if budget <= 0:
             return
@@ -60,7 +60,7 @@ def advance(
         rates, couplings, columns = _tables(source, slot, table, slots, own)
         for c in range(columns, z.shape[2]):
             columns = c + 1 if z[m, :, c].any() else columns
-        slopes = _aligned((columns + 2) // 4 * 4 * len(p)).reshape(-1, 4 * len(p), LANES)
+        slopes = aligned((columns + 2) // 4 * 4 * len(p), LANES).reshape(-1, 4 * len(p), LANES)
         ends = np.searchsorted(couplings[:, 0], 1 + 4 * np.arange(len(slopes) + 1))
         now, new = z[m].copy(), np.zeros_like(z[m])
         clock, length, q, piece = state[m, 0], state[m, 1], int(state[m, 2]), piece_begin[m]
@@ -112,18 +112,13 @@ def advance(
 
 
 @compiled
-def _aligned(count: int) -> Floats:
-    return aligned(count, LANES)
-
-
-@compiled
 def _tables(source: Any, slot: Any, table: Floats, slots: Ints, series: Floats) -> Any:
     """The rates (column, slot, lane); the entries with a derivative; and the columns in use."""
     count, columns = (
         1 + np.concatenate((slot[:, 1:].flatten(), slots, np.zeros(1, np.int64))).max(),
         1,
     )
-    rates = _aligned(table.shape[1] * count).reshape(table.shape[1], count, LANES)
+    rates = aligned(table.shape[1] * count, LANES).reshape(table.shape[1], count, LANES)
     used = table[:count] != 0
     for c in range(table.shape[1]):
         for s in range(count):
