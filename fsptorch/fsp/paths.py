@@ -11,6 +11,9 @@ path then moves only in its share of the time.
 
 The axes are the species, except that a fast reversible reaction gets one of its own. Otherwise
 its rates, which nearly cancel, would hide the slow ones that decide how far the counts go.
+
+A short-lived intermediate is seldom seen but often passed through. So a move into or out of one
+has at least its odds against all the other moves.
 """
 
 import math
@@ -27,6 +30,7 @@ from fsptorch.fsp.lattice import UNEXPLORED, Counts
 
 _ASKEW = 0.85  # Paths go by one move at a time, so the full price would overstate it.
 _MEMORY = 0.85  # Of the heading, from one move to the next.
+_SOONER = 1.4  # The change in a rate that marks an intermediate.
 _BETTER = 1.05  # A likelihood has to grow by this factor to be passed on again.
 _FIRST_ROOM = 25_000  # Memory costs nothing until it is touched.
 _FASTEST = 1e30  # Single precision keeps rates in cache, but needs a unit and this limit.
@@ -187,7 +191,8 @@ def _spread(
             # The slight loss on every move makes a limited search fill near states first.
             reached, least = 0.999 * best[i], max(_BETTER * best[j], floor)
             seed = np.uint64(origin[i])
-            reached *= _chance(known, steps, here, seed, i, r, j, horizon, least / reached)
+            chance = _chance(known, steps, here, seed, i, r, j, horizon, least / reached)
+            reached *= max(chance, _in_passing(rates, known, seed, i, r, j, horizon))
             if reached > least:
                 new = best[j] <= floor
                 best[j], origin[j], risen = reached, origin[i], risen + new
@@ -277,6 +282,22 @@ def _chance(
             spare += drift * drift * metric
     held *= _kept(_ASKEW * (math.sqrt(length * (pull + spare)) - along))
     return max(held, loose * _kept(_ASKEW * (math.sqrt(length * pull) - along))) if spare else held
+
+
+@numba.njit(inline="always")
+def _in_passing(
+    rates: Floats, known: Floats, seed: int, i: int, r: int, j: int, horizon: float
+) -> float:
+    """The odds of the move, if the next comes much sooner, or it uses up what it needs. Else 0."""
+    leaving = later = distance = 0.0
+    for q in range(rates.shape[1]):
+        leaving, later = leaving + rates[i, q], later + rates[j, q]
+    if later < _SOONER * leaving and rates[j, r] * _SOONER > rates[i, r]:
+        return 0.0
+    for k in range(known.shape[1]):
+        distance = max(distance, abs(known[j, k, _PLACE] - known[seed, k, _PLACE]))
+    against = math.sqrt((leaving - rates[i, r]) ** 2 + (distance / horizon) ** 2)
+    return min(rates[i, r] / against, 1.0)
 
 
 @numba.njit(inline="always")

@@ -67,6 +67,19 @@ def test_the_guess_does_not_depend_on_the_unit_of_time(unit):
     assert guess(unit) == guess(1.0) >= {*range(80)}
 
 
+@pytest.mark.parametrize("stages", [1, 2])
+def test_the_guess_passes_through_short_lived_intermediates(stages):
+    changes = np.vstack([np.eye(stages + 1), np.zeros(stages + 1)]).astype(np.int32)
+    changes[1:] -= np.eye(stages + 1, dtype=np.int32)
+
+    def rates(states):
+        return np.hstack([np.full((len(states), 1), 30), states * [*[3000] * stages, 1]])
+
+    guess = Guess(0 * changes[:1], 0, changes, rates, 6, 30_000).needed(np.array([1e7]))
+    assert 60 < guess[:, -1].max() < 90  # Poisson's tail is 1e-7 at 62.
+    assert guess[:, :-1].max() < 8
+
+
 def test_threads_find_the_same_states_and_the_same_result(threads, eager):
     experiment, found = ft.Experiment([1, 6], 1, ["P"]), []
     for count in 1, 3:
