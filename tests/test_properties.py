@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import fsptorch as ft
+from fsptorch.engine.extrapolation import Extrapolation
 from tests import random_lna
 from tests.conftest import CARD
 from tests.random_networks import Network
@@ -96,6 +97,13 @@ def test_the_triton_kernel(seed):
     assert_information(found, network.information())
 
 
+class Explicit(ft.Automatic):
+    """On such narrow sets, the default would seldom take these steps."""
+
+    def varying(self, dense):
+        return tuple(each for each in super().varying(dense) if type(each) is not Extrapolation)
+
+
 @pytest.mark.parametrize("seed", SEEDS[: max(4, len(SEEDS) // 3)])
 def test_rates_that_vary(seed):
     network, random = replace(Network.drawn(seed), detectors=[]), np.random.default_rng(seed)
@@ -107,7 +115,7 @@ def test_rates_that_vary(seed):
     p, slopes = network.under_ramp(knots, name)
     exact = (slopes[p > 1e-13] ** 2 / p[p > 1e-13]).sum()
     experiment = ft.Experiment(network.times, 1, [network.observed], {"u": ft.Ramp(knots)})
-    for method in suitable(seed):
+    for method in *suitable(seed), ft.FSP(integrator=Explicit()):
         options = {"method": method, "device": CARD}
         assert_distribution(ft.solve(network.model, experiment, **options), network.observed, p)
         found = ft.fisher(network.model, experiment, free=[name], **options)

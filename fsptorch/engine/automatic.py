@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fsptorch.engine.collocation import Radau
+from fsptorch.engine.explicit import RungeKutta
 from fsptorch.engine.extrapolation import Extrapolation
 from fsptorch.engine.integrator import Integrator, Stepper
 from fsptorch.engine.kernels import UsesKernel
@@ -22,5 +23,6 @@ class Automatic(UsesKernel, Integrator):
         return Chebyshev(self.kernel), ShiftInvert(self.kernel), Extrapolation(self.kernel)
 
     def varying(self, dense: bool) -> tuple[Stepper, ...]:
-        """Likewise."""
-        return Magnus(self), Radau(self.kernel, dense), Extrapolation(self.kernel)
+        """Two that run in compiled code, and two for any device and any matrix."""
+        kernel = self.kernel
+        return RungeKutta(kernel), Extrapolation(kernel), Magnus(self), Radau(kernel, dense)

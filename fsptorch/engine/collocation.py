@@ -23,6 +23,7 @@ _NODES = (1 + np.sort(legendre.legroots([0] * (_STAGES - 1) + [1, -1]).real)) / 
 # From the values at 0 and the nodes to Legendre coefficients, and to slopes at the nodes.
 _FIT = np.linalg.inv(legendre.legvander(2 * np.append(0, _NODES) - 1, _STAGES))
 _SLOPES = 2 * legendre.legvander(2 * _NODES - 1, _STAGES - 1) @ legendre.legder(_FIT)
+_TRAVEL = 0.5  # Widths by which z can be expected to move in a step.
 _OVERHEAD = 2e5  # Of Python in a step, in rows × products.
 
 
@@ -39,7 +40,7 @@ class Radau(UsesKernel, Stepper):
     def offer(self, outlook: Outlook, rival: Floats) -> Offer:
         """As far as has worked."""
         span = outlook.span(
-            np.minimum(outlook.known_reach, outlook.ahead[:, -1 if self.dense else 0])
+            np.minimum(outlook.wary_reach(_TRAVEL), outlook.ahead[:, -1 if self.dense else 0])
         )
         cost, size = self._cost(outlook.operator, len(span))
         return Offer(span, np.full(len(span), cost if size <= outlook.room / 2 else np.inf))

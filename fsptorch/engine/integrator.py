@@ -12,7 +12,7 @@ from fsptorch.engine.operator import Floats, Ints, Mask, Operator
 from fsptorch.engine.varying import Window
 
 ROUNDING = 2.0**-52
-_FINEST = 1e-13  # Relative to ‖z‖₁, an estimate below this is rounding.
+FINEST = 1e-13  # Relative to ‖z‖₁, an estimate below this is rounding.
 
 
 class Stalled(Exception):  # noqa: N818
@@ -39,6 +39,7 @@ class Outlook:
         clear: (member,), the time to the next fence.
         halt: (member,), the time to the next halt.
         rate: (member,), if the matrices vary, their largest diagonal now.
+        scouted: Whether another stepper has offered to find out `calm`.
     """
 
     operator: Operator
@@ -53,6 +54,7 @@ class Outlook:
     clear: Floats | float = np.inf
     halt: Floats | float = np.inf
     rate: Floats | None = None
+    scouted: bool = False
 
     @property
     def spectrum(self) -> tuple[Floats, Floats]:
@@ -66,6 +68,12 @@ class Outlook:
     def known_reach(self) -> Floats:
         """The reach, infinite at first."""
         return np.where(self.reach > 0, self.reach, np.inf)
+
+    def wary_reach(self, widths: float) -> Floats:
+        """With a scout, no more than z lately took to move by that many widths, and 0 at first."""
+        if not self.scouted:
+            return self.known_reach
+        return np.minimum(self.known_reach, np.where(np.isnan(self.calm), 0, widths * self.calm))
 
     def unfenced(self) -> "Outlook":
         """For a stepper that minds the fences by itself."""
@@ -92,10 +100,12 @@ class Offer:
     Attributes:
         span: (member,), its length, from `Outlook.span`.
         cost: (member,), in operator products; infinite if the step cannot be taken.
+        scouts: Whether the step is short and sure, so that others need not guess their reach.
     """
 
     span: Floats
     cost: Floats
+    scouts: bool = False
 
     @cached_property
     def price(self) -> Floats:
@@ -207,8 +217,8 @@ def judge(
     The slack turns the tolerance of the result into that of the cruder estimate of its error.
     """
     error, size = error.abs().sum(2), request.z.abs().sum(2)
-    allowed = max(slack(request.tolerance), _FINEST)
-    if request.relative and request.tolerance < _FINEST:  # The far tail has to be right.
+    allowed = max(slack(request.tolerance), FINEST)
+    if request.relative and request.tolerance < FINEST:  # The far tail has to be right.
         allowed = slack(request.relative)
         relative = (error / (new.abs().sum(2) + request.tolerance / allowed)).amax(1)
     elif (floor := request.operator.floor) is None:

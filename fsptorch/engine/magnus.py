@@ -15,6 +15,7 @@ from fsptorch.engine.operator import Floats, Ints
 
 _PARTS = np.arange(1, 5)
 _MIDDLES = np.concatenate([(np.arange(n) + 0.5) / n for n in _PARTS])
+_TRAVEL = 0.25  # Widths by which z can be expected to move in a step.
 _OVERHEAD = 8e5  # Of Python in a step, in rows × products.
 
 
@@ -39,7 +40,7 @@ class Magnus(Stepper):
 
     def offer(self, outlook: Outlook, rival: Floats) -> Offer:
         """As far as has worked, up to the next stop."""
-        span = outlook.span(np.minimum(outlook.known_reach, outlook.ahead[:, 0]))
+        span = outlook.span(np.minimum(outlook.wary_reach(_TRAVEL), outlook.ahead[:, 0]))
         rho = -outlook.spectrum[0] / 2 * span
         overhead = _OVERHEAD / (outlook.operator.size * len(span))
         return Offer(span, overhead + 12 * len(_MIDDLES) + 70 * np.sqrt(rho) + rho / 2)

@@ -193,6 +193,7 @@ class March:
             asked = offer.price + python / np.maximum(offer.span, 1e-200)
             best[asked < price], price = number, np.minimum(price, asked)
             spans.append(offer.span)
+            outlook = replace(outlook, scouted=True) if offer.scouts else outlook
             # Then other offers are not worth asking for.
             cheap = offer.cost.sum() < len(live) * python / 3
             if cheap and not number and self._ends(live, offer.span):

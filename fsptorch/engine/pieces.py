@@ -1,6 +1,6 @@
 """Varying rates as polynomials in time, so that compiled code can read them at any time."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import chebyshev
@@ -13,11 +13,11 @@ _NODES = chebyshev.chebpts1(_TERMS)
 _FIT = np.linalg.inv(chebyshev.chebvander(_NODES, _TERMS - 1))
 _PARTS = 4  # Into which a piece is cut.
 _NEGLIGIBLE = 1e-14  # Rate × time. Near a rate's zero, rounding allows no better.
+_FEW = 64  # Pieces of a member, up to which a finer tolerance is tried.
 _MOST_PIECES = 20_000  # For each member.
 
 
-@dataclass(frozen=True)
-class Pieces:
+class Pieces(NamedTuple):
     """Chebyshev series for some slots of a table, over one step.
 
     Attributes:
@@ -57,7 +57,7 @@ class Pieces:
             values = table.numpy().reshape(len(owner), _TERMS, *table.shape[1:])
             series = np.moveaxis(values, 1, 3) @ _FIT.T
             error, size = np.abs(series[..., -2:]).sum((2, 3)), np.abs(values).sum(3).min(1)
-            least = min(tolerance, _NEGLIGIBLE) if len(done) < 3 else _NEGLIGIBLE
+            least = min(tolerance, _NEGLIGIBLE) if len(owner) <= _FEW * len(span) else _NEGLIGIBLE
             good = ((error <= relative * size) | (error * length <= least)).all(1)
             good |= length[:, 0] < 100 * varying.nudge
             steady = np.ptp(values, axis=1) == 0  # Exactly, so that a factorisation can be kept.

@@ -29,6 +29,7 @@ class Job:
         switches: (time, input level), from time 0.
         designs: The sample times of each design that uses this protocol.
         observed: The axes that are measured.
+        signal: The input's level at each time, in place of switches. The rates are linear in it.
     """
 
     changes: Sequence[Sequence[int]]
@@ -38,6 +39,7 @@ class Job:
     switches: Sequence[tuple[float, float]]
     designs: Sequence[Sequence[float]]
     observed: Sequence[int]
+    signal: Callable[[float], float] | None = None
 
 
 @dataclass(frozen=True)
@@ -127,15 +129,20 @@ def _start(job: Job, box: tuple[int, ...]) -> np.ndarray:
 
 
 def _advance(
-    system: sp.csr_array, z: np.ndarray, times: np.ndarray, setting: Setting, deadline: float
+    system: sp.csr_array,
+    z: np.ndarray,
+    times: np.ndarray,
+    setting: Setting,
+    deadline: float,
+    driven: tuple[Callable[[float], float], sp.csr_array] | None,
 ) -> Sequence[np.ndarray]:
     def check_time() -> None:
         if time.perf_counter() > deadline:
             raise TimeoutError
 
-    def slope(_: float, y: np.ndarray) -> np.ndarray:
+    def slope(t: float, y: np.ndarray) -> np.ndarray:
         check_time()
-        return system @ y
+        return system @ y + driven[0](t) * (driven[1] @ y) if driven else system @ y
 
     if setting.method == "expm_multiply":
         # It cannot be interrupted, and takes a product for each unit of this at the very least.
@@ -162,9 +169,12 @@ def snapshots(job: Job, setting: Setting, deadline: float = np.inf) -> dict[floa
     times, found = np.unique(np.concatenate(job.designs)), {0.0: z}
     systems = {level: _system(job, setting.box, level) for level in {u for _, u in job.switches}}
     switches = [switch for switch in job.switches if switch[0] < times[-1]]
+    driven = job.signal and (job.signal, _system(job, setting.box, 1.0) - systems[0.0])
     for (begin, level), (end, _) in pairwise([*switches, (times[-1], 0)]):
         stops = np.append(times[(times > begin) & (times < end)], end)
-        path = _advance(systems[level], found[begin].ravel(), stops - begin, setting, deadline)
+        path = _advance(
+            systems[level], found[begin].ravel(), stops - begin, setting, deadline, driven
+        )
         found |= {stop: y.reshape(z.shape) for stop, y in zip(stops, path, strict=True)}
     return found
 
@@ -261,7 +271,7 @@ def calibrate(
 
     most = 4 if known is not None and enough(boxes[4]) else len(boxes) - 2
     box = boxes[bisect_left(boxes, True, hi=most, key=enough)]
-    methods = ["RK23", "RK45", "expm_multiply"]
+    methods = ["RK23", "RK45", *["expm_multiply"] * (job.signal is None)]
     if _narrow(box):  # On a wide box, one of its factorisations outlasts the others' whole solves.
         methods.insert(0, "BDF")
     best, seconds = Setting(box), np.inf

@@ -23,12 +23,14 @@ class System:
         rates: Each reaction's rate from the counts, the parameters and the input.
         roomy: A box that holds all but a negligible part of the probability.
         changes: (reaction, species), if not the model's own.
+        signal: The input by hand, if it is a function of time.
     """
 
     build: Callable[[], ft.Model]
     rates: Callable[[np.ndarray, np.ndarray, float], list]
     roomy: tuple[int, ...]
     changes: np.ndarray | None = None
+    signal: Callable[[float], float] | None = None
 
     def job(self, theta: np.ndarray, experiments: Sequence[ft.Experiment]) -> Job:
         """The baseline's view of some experiments that share an input protocol."""
@@ -42,6 +44,7 @@ class System:
             [(0.0, 0.0), *zip(steps.times, steps.values, strict=True)],
             [experiment.times for experiment in experiments],
             [model.species.index(name) for name in first.observe],
+            self.signal,
         )
 
 
@@ -323,6 +326,17 @@ _LIT_GENE = System(_lit_gene, _lit_gene_rates, (2, 130))
 _PULSES = ft.Steps({t: t % 2 for t in range(1, 201)})
 
 
+def _stressed() -> ft.Model:
+    reactions = [" -> G; a * t * exp(-t / 4) * (1 - G)", "G -> ; b * G", " -> N; k * G"]
+    reactions += ["N -> C; e * N", "C -> ; g * C"]
+    return ft.Model(reactions, {"a": 0.5, "b": 0.3, "k": 8.0, "e": 0.6, "g": 0.25})
+
+
+def _stressed_rates(counts: np.ndarray, theta: np.ndarray, stress: float) -> list:
+    (on, nuclear, cyto), (a, b, k, e, g) = counts, theta
+    return [a * stress * (1 - on), b * on, k * on, e * nuclear, g * cyto]
+
+
 def _watching(system: System) -> tuple[System, ft.Experiment]:
     return system, ft.Experiment([0.5, 2, 6], 1, system.build().species)
 
@@ -335,6 +349,10 @@ SIZES = {
     "4 species": _watching(_chain(4, 0.4)),
     "5 species": _watching(_chain(5, 0.06)),
     "bursts of 20": _watching(_bursts(20)),
+    "a smooth signal": (
+        System(_stressed, _stressed_rates, (2, 55, 85), signal=lambda t: t * np.exp(-t / 4)),
+        ft.Experiment([2, 8, 25], 1, ["N", "C"]),
+    ),
     "100 pulses": (_LIT_GENE, ft.Experiment([50, 100, 200], 1, ["R"], {"u": _PULSES})),
     "1,000 times": (
         _LIT_GENE,

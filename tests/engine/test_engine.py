@@ -66,12 +66,13 @@ def test_a_matrix_that_is_no_generator(integrator, transposed):
 
 
 @pytest.mark.parametrize(
-    ("name", "columns"), [*product(["torch", "numba", "triton"], [1, 2, 3, 8, 11]), ("runs", 1)]
+    ("name", "columns"),
+    [*product(["torch", "numba", "triton"], [1, 2, 3, 8, 11]), ("runs", 1), ("unrolling", 8)],
 )
 def test_kernel_follows_the_recurrence(name, columns, monkeypatch):
-    if name == "runs":
+    if name in ("runs", "unrolling"):
+        monkeypatch.setattr(numba_recurrence, f"_WORTH_{name.upper()}", 0)
         name = "numba"
-        monkeypatch.setattr(numba_recurrence, "_WORTH_RUNS", 0)
     device = torch.device(CARD if name == "triton" and pytest.importorskip("triton") else "cpu")
     operator, dense = signed(37, columns, device=device)
     random, width = np.random.default_rng(2), padded(columns)

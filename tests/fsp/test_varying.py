@@ -1,7 +1,9 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from scipy.integrate import quad
+from scipy import stats
+from scipy.integrate import quad, solve_ivp
 from scipy.special import lambertw
 
 import fsptorch as ft
@@ -109,14 +111,56 @@ def test_varying_designs_and_samples_together_equal_one_at_a_time():
         torch.testing.assert_close(together[s, d], alone, rtol=1e-5, atol=1e-7)
 
 
-def test_a_way_through_when_the_factors_do_not_fit():
+@pytest.mark.parametrize(("kernel", "stepper"), [("auto", "RungeKutta"), ("torch", "Magnus")])
+def test_a_way_through_when_the_factors_do_not_fit(kernel, stepper):
     reactions = [" -> A; 300 * (1 + sin(t))", "A -> B; 300 * A", "B -> ; 20 * B"]
-    solution = ft.solve(ft.Model(reactions), ft.Experiment([2]), method=ft.FSP(memory=1e6))
-    fast, slow = 300 / (300 + 1j), 1 / (20 + 1j)
-    assert solution.integrator == "Magnus"
-    assert float(solution.mean("B")) == pytest.approx(
-        15 + 300 * (fast * slow * np.exp(2j)).imag, rel=1e-5
-    )
+    method = ft.FSP(integrator=ft.Automatic(kernel), memory=1e6)
+    solution = ft.solve(ft.Model(reactions), ft.Experiment([0.2]), method=method)
+
+    def arrivals(t):
+        return 300 * (1 + np.sin(t)) * (np.exp(20 * t - 4) - np.exp(300 * t - 60)) * 300 / 280
+
+    assert solution.integrator == stepper
+    assert float(solution.mean("B")) == pytest.approx(quad(arrivals, 0, 0.2)[0], rel=1e-5)
+
+
+RELAY = ft.Model(
+    [" -> A; k * (1 + sin(2 * t))", "A -> B; e * A", "B -> ; g * (1 + 3 * exp(-t)) * B"],
+    {"k": 12, "e": 1.5, "g": 0.4},
+)
+
+
+def relayed(k, e, g):
+    """The means of A and B at t = 1 and 4. They are independent and Poisson."""
+
+    def slope(t, y):
+        return k * (1 + np.sin(2 * t)) - e * y[0], e * y[0] - g * (1 + 3 * np.exp(-t)) * y[1]
+
+    return solve_ivp(slope, (0, 4), [0j, 0j], "DOP853", [1, 4], rtol=1e-12, atol=1e-12).y
+
+
+def test_a_wide_set_with_a_varying_birth_and_decay():
+    k, experiment = np.array([12.0, 7.0]), ft.Experiment([1, 4], 1, ["A", "B"])
+    solution = ft.solve(RELAY, experiment, {"k": k})
+    assert solution.integrator == "RungeKutta"
+    joint, fims = solution.marginal("A", "B"), ft.fisher(RELAY, experiment, {"k": k})
+    for own, p, fim in zip(k, joint, fims, strict=True):
+        moved = [relayed(*row) for row in [own, 1.5, 0.4] * (1 + 1e-20j * np.eye(3))]
+        means, slopes = moved[0].real, np.imag(moved).reshape(3, -1) * 1e20
+        a, b = (
+            stats.poisson.pmf(np.arange(n), mean[:, None])
+            for n, mean in zip(p.shape[1:], means, strict=True)
+        )
+        assert (p - torch.tensor(a[:, :, None] * b[:, None])).abs().sum((1, 2)).max() < 1e-6
+        assert fim_error(fim, slopes / means.ravel() @ slopes.T) < 1e-4
+
+
+def test_a_wide_set_keeps_a_cell_far_in_the_tail():
+    cell = {"time": [4], "A": [45], "B": [70]}
+    exact = stats.poisson.logpmf([45, 70], relayed(12, 1.5, 0.4).real[:, 1]).sum()
+    found = ft.log_likelihood(RELAY, ft.read_cells(pd.DataFrame(cell), counts=["A", "B"]))
+    assert exact < -60
+    assert float(found) == pytest.approx(exact, rel=1e-6)
 
 
 def test_upstream_odes_start_at_rest_with_their_sensitivities():

@@ -18,6 +18,7 @@ from fsptorch.engine.kernels.lanes import (
     store,
     total,
 )
+from fsptorch.engine.kernels.pace import CLOCK, LENGTH, OUTPUT, STEPS, adapted, place, planned
 from fsptorch.engine.operator import Floats, Ints
 
 _BLOCK = ONE * 4  # Sensitivities are solved for four at a time.
@@ -45,7 +46,7 @@ def advance(
     members: Ints,
     budget: int,
 ) -> None:
-    """Take that many steps in all, or fewer. A member that cannot go on gets a length of 0."""
+    """Take that many steps in all, or fewer."""
     source, slot, band = pattern
     slots, piece_begin, edges, series = pieces
     begin, offsets, order, result = outputs
@@ -63,7 +64,8 @@ def advance(
         slopes = aligned((columns + 2) // 4 * 4 * len(p), LANES).reshape(-1, 4 * len(p), LANES)
         ends = np.searchsorted(couplings[:, 0], 1 + 4 * np.arange(len(slopes) + 1))
         now, new = z[m].copy(), np.zeros_like(z[m])
-        clock, length, q, piece = state[m, 0], state[m, 1], int(state[m, 2]), piece_begin[m]
+        clock, length = state[m, CLOCK], state[m, LENGTH]
+        q, piece = int(state[m, OUTPUT]), piece_begin[m]
         while q < begin[m + 1] and length > 0 and budget > 0:
             if clock >= offsets[q]:
                 for i in range(rows):
@@ -71,18 +73,13 @@ def advance(
                         result[q, order[i], c] = now[i, c]
                 q += 1
                 continue
-            while edges[piece, 1] <= clock and piece + 1 < piece_begin[m + 1]:
-                piece += 1
-            goal = min(offsets[q], edges[piece, 1]) if edges[piece, 1] > clock else offsets[q]
-            count = np.ceil(0.95 * (goal - clock) / length)
-            step, varies = (goal - clock) / count, series[piece, :, 0, 1:].any()
-            h[:] = step / _PARTS
+            piece, step, end = planned(pieces, m, piece, clock, length, offsets[q])
+            h[:], varies = step / _PARTS, series[piece, :, 0, 1:].any()
             for s in range(rates.shape[1]):
                 store(rates[0], s, multiply(load(h, 0, ONE), splat(table[s, 0], ONE)))
             for turn in range(LANES):
                 for n in range(LANES):
-                    since = clock - edges[piece, 0] + step - h[n] * min(LANES - 1 - turn, n)
-                    times[n] = min(2 * since / (edges[piece, 1] - edges[piece, 0]) - 1, 1.0)
+                    times[n] = place(edges[piece], clock, step - h[n] * min(LANES - 1 - turn, n))
                 _evaluate(series[piece], slots, times, h, rates, columns)
                 if varies or not turn:
                     factorise(band, rates[0], lower, upper)
@@ -99,16 +96,12 @@ def advance(
                     else:
                         solve(band, lower, upper, block, _BLOCK)
             excess = _combine(p, slopes, columns, width, tolerances, new)
-            longer = step * min(max(0.85 * excess ** (-1 / LANES), 0.1), 8.0)
             if excess <= 1:
-                clock = goal if count == 1 else clock + step
-                now, new = new, now
-            # A step that was cut short by a stop says little against a longer one.
-            length = max(longer, length) if excess < 1e-2 else longer
-            length *= length > 1e-15 * clock + 1e-290
-            state[m, 3], budget = state[m, 3] + 1, budget - 1
+                clock, now, new = end, new, now
+            length = adapted(length, step, excess, clock)
+            state[m, STEPS], budget = state[m, STEPS] + 1, budget - 1
         z[m] = now
-        state[m, 0], state[m, 1], state[m, 2] = clock, length, q
+        state[m, CLOCK], state[m, LENGTH], state[m, OUTPUT] = clock, length, q
 
 
 @compiled

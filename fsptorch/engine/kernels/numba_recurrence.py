@@ -1,7 +1,4 @@
-"""The recurrence on the CPU: a row's columns are one vector, and threads share members or rows.
-
-The loop is bound by its loads, so an entry's two indices are read as one word.
-"""
+"""The recurrence on the CPU. Threads share members or rows."""
 
 from typing import Any
 
@@ -12,24 +9,23 @@ from fsptorch.engine.compiled import compiled
 from fsptorch.engine.kernels import team
 from fsptorch.engine.kernels.lanes import (
     add_abs,
-    add_rest,
     fma,
     held,
     load,
-    load_at,
     multiply,
     splat,
-    splat_first,
     store,
     total,
 )
-from fsptorch.engine.kernels.recurrence import ROUND, UNROLLED, Recurrence, nanoseconds
-from fsptorch.engine.kernels.runs import LANES, Runs
-from fsptorch.engine.operator import Floats, Ints, Operator
+from fsptorch.engine.kernels.products import by_rows, product
+from fsptorch.engine.kernels.recurrence import ROUND, Recurrence, nanoseconds
+from fsptorch.engine.kernels.runs import Runs
+from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.threads import available, checkpoint, in_step, share
 
 _WORK_PER_CALL = 30_000_000  # Compiled code cannot be interrupted, so it returns this often.
 _WORTH_RUNS = 200_000  # Rows × terms.
+_WORTH_UNROLLING = 1500  # Rows in all. Each length of row takes seconds to compile.
 _TIME_PER_THREAD = 60_000  # Nanoseconds in a term, which repay a wait for the others after it.
 _ROW = 2  # A row's own work, in entries.
 _PATIENCE = 32  # Looks at the other threads, for each row of a part, before one goes to sleep.
@@ -40,15 +36,12 @@ def run(job: Recurrence, first: Ints, last: Ints) -> None:
     """Compute terms `first + 1` to `last` of each member."""
     operator, (rows, width) = job.operator, job.terms.shape[2:]
     if width > 1 or (last - first).sum() * rows < _WORTH_RUNS:
-        # Tuple lengths are compile-time constants, which fix the vector width and unroll each row.
-        packed, begin = _packed(operator, width)
-        shape = (0,) * width, (0,) * min(operator.source.shape[1], UNROLLED + 1), begin
+        packed, shape = by_rows(operator, width, width > 1 and len(last) * rows > _WORTH_UNROLLING)
         arrays = (each.numpy() for each in (operator.table, job.terms, job.sums))
         return _shared(job, first, last, shape, packed, *arrays)
     runs = Runs.of(operator)
     terms, sums = runs.blocks(job.terms), runs.blocks(job.sums)
-    shape = (0,) * LANES, (), runs.begin
-    _shared(job, first, last, shape, runs.packed, runs.values(operator.table), terms, sums)
+    _shared(job, first, last, runs.shape, runs.packed, runs.values(operator.table), terms, sums)
     for own, blocks in (job.terms, terms), (job.sums, sums):
         own.numpy()[:] = runs.rows(blocks, own)
     return None
@@ -90,72 +83,14 @@ def _shared(job: Recurrence, first: Ints, last: Ints, shape: Any, *arrays: Any) 
     return None
 
 
-def _packed(operator: Operator, width: int) -> Any:
-    """For each entry, where its source's row begins and its slot's; and each row's first entry.
-
-    Rows that are too long to unroll leave out their filling.
-    """
-    if (key := f"packed {width}") not in operator.cache:
-        operator.cache[key] = _pack(operator.source.numpy(), operator.slot.numpy(), width)
-    return operator.cache[key]
-
-
-@compiled
-def _pack(source: Any, slot: Any, width: int) -> Any:
-    packed, begin, count = np.empty(source.size, np.uint64), np.zeros(len(source) + 1, np.int64), 0
-    for i in range(len(source)):
-        for e in range(source.shape[1]):
-            packed[count] = source[i, e] * np.int64(width) << 32 | slot[i, e] * np.int64(width)
-            count += slot[i, e] != 0 or e == 0 or source.shape[1] <= UNROLLED
-        begin[i + 1] = count
-    return packed, begin
-
-
-@numba.njit(inline="always")
-def _entry(packed: Any, at: int, table: Floats, u: Floats, like: Any) -> Any:
-    word = packed[np.uint64(at)]
-    value = load_at(table, word & np.uint64(0xFFFFFFFF), like)
-    return value, held(load_at(u, word >> np.uint64(32), like))
-
-
-@numba.njit(inline="always")
-def _row(packed: Any, table: Floats, u: Floats, current: Any, i: int, shape: Any) -> Any:
-    """Row i of the product."""
-    like, entries, begin = shape
-    first, count = i * len(entries), len(entries)
-    if count > UNROLLED:
-        first, count = begin[np.uint64(i)], begin[np.uint64(i + 1)] - begin[np.uint64(i)]
-    value, _ = _entry(packed, first, table, u, like)
-    product, coupling = multiply(splat_first(value), current), multiply(value, splat_first(current))
-    for k in range(1, count):
-        value, neighbour = _entry(packed, first + k, table, u, like)
-        product = fma(splat_first(value), neighbour, product)
-        coupling = fma(value, splat_first(neighbour), coupling)
-    return add_rest(product, coupling)
-
-
-@numba.njit(inline="always")
-def _block(packed: Any, table: Floats, u: Floats, i: int, shape: Any) -> Any:
-    """Likewise, for `Runs`."""
-    like, _, begin = shape
-    product = splat(0.0, like)
-    for at in range(begin[np.uint64(i)], begin[np.uint64(i + 1)]):
-        value, neighbours = _entry(packed, at, table, u, like)
-        product = fma(value, neighbours, product)
-    return product
-
-
 @numba.njit(inline="always")
 def _term(
     packed: Any, table: Floats, abc: Any, u: Floats, other: Floats, i: int, shape: Any
 ) -> Any:
     """Row i of the next term, which replaces the previous one. Returns the three, newest first."""
     current, previous = held(load(u, i, shape[0])), load(other, i, shape[0])
-    if len(shape[1]):
-        product = _row(packed, table, u, current, i, shape)
-    else:
-        product = _block(packed, table, u, i, shape)
-    new = fma(abc[0], product, fma(abc[1], current, multiply(abc[2], previous)))
+    applied = product(packed, table, u, current, i, shape)
+    new = fma(abc[0], applied, fma(abc[1], current, multiply(abc[2], previous)))
     store(other, i, new)
     return new, current, previous
 

@@ -55,6 +55,11 @@ class Runs:
         packed, counts, slots = map(np.concatenate, zip(*parts, strict=True))
         return cls(packed, np.concatenate([[0, 0], counts, [0]]).cumsum(), slots)
 
+    @property
+    def shape(self) -> Any:
+        """As `products` takes it."""
+        return (0,) * LANES, (), self.begin
+
     def values(self, table: Tensor) -> Floats:
         """(matrix, values, lane)."""
         found = table.new_empty(len(table), *self.slots.shape).numpy()
