@@ -185,13 +185,8 @@ def locate(states: Counts, queries: Counts) -> Ints:
     return Lattice(states, states[:0]).find(queries)
 
 
-def ordered(states: Counts) -> tuple[Counts, int]:
-    """The states in lines along the widest axis, and the sum of the widths of the axes.
-
-    That order keeps neighbours close in memory.
-    """
+def in_lines(states: Counts, widths: Ints) -> Ints:
+    """Their order in lines along the widest axis, which keeps neighbours close in memory."""
     # NumPy sorts short integers by their digits, which is several times faster.
     keys = states.T.astype(np.min_scalar_type(states.max(initial=0)), order="C")
-    widths = keys.max(1, initial=0) - keys.min(1, initial=keys.max(initial=0))
-    order = np.lexsort(keys[np.argsort(widths, kind="stable")[::-1]])
-    return states.take(order, 0), sum(widths.tolist())
+    return np.lexsort(keys[np.argsort(widths, kind="stable")[::-1]])

@@ -9,7 +9,7 @@ import torch
 from fsptorch.engine.compiled import compiled
 from fsptorch.engine.operator import Ints, Mask, Operator
 from fsptorch.engine.threads import in_ranges, parallel_map, shares
-from fsptorch.fsp.lattice import BARRED, Counts, Lattice, distinct, ordered
+from fsptorch.fsp.lattice import BARRED, Counts, Lattice, distinct, in_lines
 from fsptorch.fsp.moves import Moves
 
 _BLOCK = 256  # In so many states, the halo is numbered one jump at a time, to lie in lines too.
@@ -45,7 +45,8 @@ class StateSet:
     """
 
     def __init__(self, moves: Moves, inner: Counts, device: torch.device) -> None:
-        self.moves, self.inner, (inner, across) = moves, len(inner), ordered(inner)
+        widths = np.array([np.ptp(axis) if len(axis) else 0 for axis in inner.T])
+        self.moves, self.inner, inner = moves, len(inner), inner.take(in_lines(inner, widths), 0)
         lattice = Lattice(inner, moves.changes, len(inner) // 2 + 2 * len(moves.changes))
         lattice.explore(np.arange(len(inner)))
         keys = list(dict.fromkeys(move.species for move in moves))
@@ -73,6 +74,10 @@ class StateSet:
             )
         flows = lattice.target, of_state, np.array(jumps, np.int64).reshape(-1, 2), never
         kept, row = _kept(*flows)
+        if len(jumps) > len(moves):  # Bursts make a halo so deep that it needs sorting.
+            halo = kept[self.inner :]
+            halo[:] = halo[in_lines(lattice.states.take(halo, 0), widths)]
+            row[kept] = np.arange(len(kept))
         self.states = lattice.states.take(kept, 0)
         self.inner_states = self.states[: self.inner]
         source, slot = np.empty((2, len(kept), 1 + len(jumps)), np.int32)
@@ -80,7 +85,7 @@ class StateSet:
         in_ranges(partial(_connect, *flows, row, source, slot), self.inner, 3 * len(jumps))
         indices = [torch.from_numpy(array).to(device) for array in (source, slot)]
         # A band is about as wide as the set is large, over the moves that it takes to cross it.
-        band = {"guess": len(inner) / (2 * across + 2)}
+        band = {"guess": len(inner) / (2 * widths.sum() + 2)}
         self.pattern = Operator(indices[0], indices[1], indices[0].new_empty(0), None, band)
 
 
