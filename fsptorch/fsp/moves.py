@@ -19,7 +19,8 @@ from fsptorch.model.expression import Expression
 from fsptorch.model.functions import Function
 from fsptorch.model.network import Model
 
-_BURST_TAIL = 1e-15  # Bursts less likely than this count as the largest one.
+_BURST_TAIL = 1e-15
+_UNSEEN = 1e-6  # The most that it may be of the probability that may be lost.
 _LARGEST_BURST_MEAN = 200
 
 
@@ -50,9 +51,9 @@ class Moves(list[Move]):
             influences any of them stays at 0, which can spare a whole dimension.
         hidden: The species that stand for extrinsic rates.
         reach: Bursts of this size are followed, however unlikely.
+        tail: Others that are less likely than this count as the largest one.
 
     Attributes:
-        reaching: Gives the same moves with another reach.
         followed: (species,), whether its count is kept.
         changes: (jump, species), of all moves.
         steps: (move, species), each move's least jump, for guessing where probability goes.
@@ -65,8 +66,10 @@ class Moves(list[Move]):
         wanted: Mask | None = None,
         hidden: Sequence[Hidden] = (),
         reach: int = 0,
+        tail: float = _BURST_TAIL,
     ) -> None:
-        self.model, self.reaching = model, partial(Moves, model, batch, wanted, hidden)
+        self.model, self._tail = model, tail
+        self._like = partial(Moves, model, batch, wanted, hidden, reach=reach, tail=tail)
         units = np.array(
             [[bool(r.burst and r.burst[0] == s) for s in model.species] for r in model.reactions]
         )
@@ -90,12 +93,21 @@ class Moves(list[Move]):
             species = np.flatnonzero(needs[reactions].any(0) | (changes[r] < 0))
             jumps = changes[r, None]
             if units[r].any():
-                sizes = np.arange(max(_largest_burst(model, r, batch), reach) + 1)
+                sizes = np.arange(max(_largest_burst(model, r, batch, tail), reach) + 1)
                 jumps = (changes[r] + sizes[:, None] * units[r]).astype(np.int32)
                 sizes, jumps = sizes[jumps.any(1)], jumps[jumps.any(1)]
             self.append(Move(reactions, tuple(species.tolist()), jumps, sizes))
         self.changes = np.concatenate([changes[:0], *(move.changes for move in self)])
         self.steps = np.concatenate([changes[:0], *(move.changes[:1] for move in self)])
+
+    def reaching(self, reach: int) -> "Moves":
+        """The same with that reach."""
+        return self._like(reach=reach)
+
+    def within(self, leak: float) -> "Moves":
+        """The same with all the bursts that matter beside that lost probability."""
+        enough = self._tail < 2 * _UNSEEN * leak or len(self.changes) == len(self)
+        return self if enough else self._like(tail=_UNSEEN * leak)
 
     @cached_property
     def factors(self) -> tuple[list[Expression], Ints]:
@@ -141,7 +153,7 @@ def _partly_known(function: Callable[..., Tensor], *values: Tensor) -> Tensor:
     return result
 
 
-def _largest_burst(model: Model, number: int, batch: Batch) -> int:
+def _largest_burst(model: Model, number: int, batch: Batch, tail: float) -> int:
     reaction = model.reactions[number]
     assert reaction.burst is not None
     (values,) = batch.evaluate(model, [reaction.burst[1]])
@@ -151,4 +163,4 @@ def _largest_burst(model: Model, number: int, batch: Batch) -> int:
             f"{reaction.place}: the burst's mean is {values[sample]:g} {batch.describe(sample)}. "
             f"It must be from 0 to {_LARGEST_BURST_MEAN}."
         )
-    return 2 + int(math.log(_BURST_TAIL) / -math.log1p(1 / max(values.max(), 1e-9)))
+    return 2 + int(math.log(tail) / -math.log1p(1 / max(values.max(), 1e-9)))

@@ -28,6 +28,10 @@ class Problem(Setup):
     relative: float
     on_states: Callable[[Counts], None] | None = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "moves", self.moves.within(self.leak))
+
     @property
     def noise(self) -> float:
         """A probability below this may be integration error."""

@@ -34,6 +34,13 @@ def test_no_floor_hides_a_far_cell(model, mean, count):
     assert 5 * torch.autograd.grad(found, k)[0].item() == pytest.approx(count - mean, rel=1e-5)
 
 
+@pytest.mark.parametrize("initial", [{}, ft.Stationary()], ids=repr)
+def test_a_far_cell_may_come_from_one_giant_burst(initial):
+    model = ft.Model([" -> geometric(0.5) X; 0.2", "X -> ; X"], initial=initial)
+    found = ft.log_likelihood(model, cells(40, [90]))
+    assert found.item() == pytest.approx(stats.nbinom.logpmf(90, 0.2, 1 / 1.5), rel=1e-6)
+
+
 def test_a_far_cell_by_the_other_steppers():
     model = ft.Model([" -> X; k * t", "X -> ; X"], {"k": 5})
     for integrator in ft.Chebyshev(), ft.ShiftInvert():
