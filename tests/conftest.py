@@ -1,16 +1,22 @@
 import os
 import signal
 from pathlib import Path
+from tempfile import gettempdir
 
 import pytest
 import torch
+from filelock import FileLock
+from numba.core.caching import IndexDataCacheFile
 
 ROOT = Path(__file__).parents[1]
-if worker := os.environ.get("PYTEST_XDIST_WORKER"):
-    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For child processes.
+# For the workers and other child processes, whose threads would wait for each other's cores.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-    # Numba's cache takes no lock.
-    os.environ["NUMBA_CACHE_DIR"] = str(ROOT / ".pytest_cache" / f"numba-{worker}")
+    # The workers share numba's cache, which takes no lock.
+    lock = FileLock(Path(gettempdir(), f"fsptorch-{os.environ['PYTEST_XDIST_TESTRUNUID']}.lock"))
+    IndexDataCacheFile.save = lock(IndexDataCacheFile.save)
+    IndexDataCacheFile.load = lock(IndexDataCacheFile.load)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
 CARD = "cuda" if torch.cuda.is_available() else "cpu"
 if CARD == "cpu":

@@ -1,10 +1,10 @@
 """Two published gene models, each with an independent solve on a box. Times are in minutes."""
 
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.integrate import solve_ivp
+from scipy.integrate import odeint
 from scipy.optimize import brentq
 
 import fsptorch as ft
@@ -63,72 +63,74 @@ def _dusp1(t, theta):
     return [2 * on, on], [koff, 2 * koff], [0, kr, 2 * kr], gr
 
 
-def _solve(rates, theta, times, size, kinks):
-    """RNA's distribution, (time, count), by SciPy's Radau. Complex parameters give derivatives."""
-    n, stepped = np.arange(size), np.iscomplexobj(theta)
+def _solve(rates, thetas, times, size, kinks):
+    """RNA's distribution, then its derivative for each complex theta after the first.
+
+    That is (theta, time, count), by LSODA. Its Jacobian leaves out how p drives the derivatives.
+    """
+    n, states = np.arange(size), len(rates(0, thetas[0])[2])
     birth = sp.diags_array([np.ones(size - 1), -1.0 * (n < size - 1)], offsets=[-1, 0])
     decay = sp.diags_array([n[1:] * 1.0, -1.0 * n], offsets=[1, 0])
-    states = len(rates(0, theta)[2])
     moves = [(i, i + 1) for i in range(states - 1)] + [(i + 1, i) for i in range(states - 1)]
-    unit = np.eye(states)
-    parts = [sp.kron(np.outer(unit[j] - unit[i], unit[i]), sp.eye_array(size)) for i, j in moves]
-    parts += [sp.kron(np.diag(row), birth) for row in unit] + [sp.kron(unit, decay)]
+    unit, rows, offsets = np.eye(states), states * size, range(states, -states - 1, -1)
+    parts = [sp.kron(sp.eye_array(size), np.outer(unit[j] - unit[i], unit[i])) for i, j in moves]
+    parts += [sp.kron(birth, np.diag(row)) for row in unit] + [sp.kron(decay, unit)]
     stack = sp.csr_array(sp.vstack(parts))
+    stack.eliminate_zeros()
+    bands = np.array(
+        [[np.roll(np.pad(a.diagonal(k), (0, abs(k))), max(k, 0)) for k in offsets] for a in parts]
+    )
 
-    def weights(t):
-        return np.hstack(rates(t, theta))
+    def weights(t, count=None):
+        found = (rates(t, theta) for theta in thetas[:count])
+        return np.array([[*chain(*lists), last] for *lists, last in found])
+
+    def generator(w):
+        return sp.dia_array((np.tensordot(w, bands, 1), offsets), (rows, rows))
 
     def slope(t, y):
-        w, (p, *s) = (
-            weights(t),
-            (stack @ y.reshape(-1, states * size).T).T.reshape(-1, len(parts), states * size),
-        )
-        return np.concatenate([w.real @ p, w.real @ s[0] + 1e20 * w.imag @ p]) if stepped else w @ p
-
-    def generator(t):
-        return sum(w * part for w, part in zip(weights(t), parts, strict=True))
+        w, z = weights(t), y.reshape(-1, rows)
+        driven = 1e20 * w.imag @ (stack @ z[0]).reshape(-1, rows)
+        return ((generator(w[0].real) @ z.T).T + driven).ravel()
 
     def jacobian(t):
-        a = generator(t)
-        return (
-            sp.block_array([[a.real, None], [1e20 * a.imag, a.real]], format="csc")
-            if stepped
-            else a
-        )
+        return np.tile(np.tensordot(weights(t, 1)[0], bands, 1), len(thetas))
 
-    rest = sp.lil_array(generator(0))
-    rest[0] = 1
-    y = sp.linalg.spsolve(sp.csc_array(rest), np.eye(1, states * size)[0].astype(rest.dtype))
-    found = {0: np.concatenate([y.real, 1e20 * y.imag]) if stepped else y}
-    edges = sorted({*times, *kinks})
-    for begin, end in pairwise(edges):
+    def rest(w):
+        a = sp.lil_array(generator(w))
+        a[0] = 1
+        return sp.linalg.spsolve(sp.csc_array(a), np.eye(1, rows)[0].astype(a.dtype))
+
+    start = np.array([rest(w) for w in weights(0)])
+    found = {0: np.append(start[0].real, 1e20 * start[1:].imag)}
+    for begin, end in pairwise(sorted({*times, *kinks})):
         # Time runs from each edge, where the first steps are too short to add to a clock.
-        path = solve_ivp(
-            lambda t, y, begin=begin: slope(begin + 1e-12 + t, y),
-            (0, end - begin),
+        found[end] = odeint(
+            lambda y, t, begin=begin: slope(begin + 1e-12 + t, y),
             found[begin],
-            "Radau",
-            jac=lambda t, _, begin=begin: jacobian(begin + 1e-12 + t),
-            rtol=1e-7,
-            atol=1e-11,
-        )
-        assert path.success, path.message
-        found[end] = path.y[:, -1]
-    return np.array([found[t].reshape(-1, states, size).sum(1)[-1] for t in times])
+            [0, end - begin],
+            Dfun=lambda _, t, begin=begin: jacobian(begin + 1e-12 + t),
+            ml=states,
+            mu=states,
+            rtol=1e-9,
+            atol=1e-13,
+            tcrit=[end - begin],
+            mxstep=100_000,
+        )[-1]
+    return np.stack([found[t].reshape(-1, size, states).sum(2) for t in times], 1)
 
 
-def stl1(free=None, times=STL1_TIMES):
-    """The distributions, or their derivatives in the logarithm of that parameter."""
-    theta = np.array([*STL1.parameters.values()])
+def stl1(free=(), times=STL1_TIMES):
+    """The distributions, then their derivatives in the logarithms of those parameters."""
+    theta, names = np.array([*STL1.parameters.values()]), np.array([*STL1.parameters])
     crossings = [brentq(lambda s: theta[3] * _signal(s) - 1, *ends) for ends in [(0, 2), (2, 50)]]
     kinks = [t for t in theta[0] + np.array([0, *crossings]) if t < max(times)]
-    if free:
-        theta = theta * (1 + 1e-20j * (np.array([*STL1.parameters]) == free))
-    return _solve(_stl1, theta, times, 330, kinks)
+    moved = [theta * (1 + 1e-20j * (names == name)) for name in free]
+    return _solve(_stl1, [theta, *moved], times, 330, kinks)
 
 
 def dusp1():
-    return _solve(_dusp1, np.array([*DUSP1.parameters.values()]), DUSP1_TIMES, 600, [])
+    return _solve(_dusp1, [np.array([*DUSP1.parameters.values()])], DUSP1_TIMES, 600, [])[0]
 
 
 STL1_START = dict(

@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 
@@ -41,10 +42,10 @@ def test_public_names_are_documented():
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_python_in_the_manual_runs(page, tmp_path):
+def test_python_in_the_manual_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), "utf-8")
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert runpy.run_path("page.py", run_name="__main__")["ft"] is ft
 
 
 def test_the_study_in_the_manual_runs(tmp_path):

@@ -8,7 +8,7 @@ from tests.catalogue import fim_error, total_error
 
 @pytest.fixture(scope="module")
 def stl1():
-    return published.stl1()
+    return published.stl1()[0]
 
 
 def test_stl1_distributions(stl1):
@@ -23,8 +23,8 @@ def test_dusp1_distributions():
     assert total_error(solution.marginal("RNA").numpy(), published.dusp1()) < 1e-6
 
 
-def test_stl1_information(stl1):
-    slopes = np.array([published.stl1(name) for name in published.STL1.parameters])
-    exact = np.einsum("itx,jtx,tx->ij", slopes, slopes, 1 / np.where(stl1 > 1e-13, stl1, np.inf))
+def test_stl1_information():
+    p, *slopes = published.stl1(published.STL1.parameters)
+    exact = np.einsum("itx,jtx,tx->ij", slopes, slopes, 1 / np.where(p > 1e-13, p, np.inf))
     found = ft.fisher(published.STL1, ft.Experiment(published.STL1_TIMES, 1, ["RNA"]))
     assert fim_error(found, exact) < 1e-4

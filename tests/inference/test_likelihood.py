@@ -129,7 +129,7 @@ def test_gradients_in_parameters_and_inputs(method):
 
 def test_a_stiff_model_against_an_independent_solve():
     experiment = ft.Experiment(published.STL1_TIMES[:8], 300, ["RNA"])
-    data, p = ft.simulate(published.STL1, experiment), published.stl1(times=experiment.times)
+    data, p = ft.simulate(published.STL1, experiment), published.stl1(times=experiment.times)[0]
     exact = sum(
         np.log(own[s.values[:, 0].astype(int)]).sum()
         for own, s in zip(p, data.samples, strict=True)
