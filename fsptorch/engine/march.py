@@ -18,7 +18,8 @@ from fsptorch.errors import LimitError
 LOOKAHEAD = 72  # Stops that one step may pass.
 _MOST_FAILURES = 30
 _BRIEF = 18.0  # Rate × time in which no series grows enough to matter.
-_PYTHON = 150_000  # Its cost in any step, in rows × products.
+_PYTHON = 150_000  # Its cost in any step, in rows × products,
+_ENTRIES = 12  # for rows of up to so many entries.
 
 
 @dataclass(frozen=True)
@@ -186,7 +187,8 @@ class March:
     def _choose(self, outlook: Outlook, live: Ints) -> tuple[int, Mask, Floats]:
         """The first stepper that is cheapest for some members; those members; and their spans."""
         best, price, spans = np.zeros(len(live), np.int64), np.full(len(live), np.inf), []
-        python = _PYTHON / (outlook.operator.size * len(live))
+        rows, entries = outlook.operator.source.shape
+        python = _PYTHON / (rows * len(live) * max(entries / _ENTRIES, 1))
         for number, stepper in enumerate(self.steppers):
             own = replace(outlook, reach=self.reach[number, live]) if number else outlook
             offer = stepper.offer(own, price)

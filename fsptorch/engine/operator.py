@@ -48,6 +48,8 @@ class Operator:
             Gershgorin's for the rows.
         cache: What is known of the pattern, shared by the operators that have it.
         floor: If given, each row's error is judged by its own size plus this, and not by ‖z‖₁.
+        short: A pattern with the same product in fewer entries. Its rows after the operator's own
+            are partial sums: each replaces that row of z, in order, before the others are read.
     """
 
     source: Tensor
@@ -56,6 +58,7 @@ class Operator:
     bounds: Floats | None = None
     cache: dict[str, Any] = field(default_factory=dict, repr=False)
     floor: float | None = None
+    short: "Operator | None" = None
 
     @classmethod
     def from_entries(

@@ -76,7 +76,10 @@ class _Series(UsesKernel, Stepper):
         span = outlook.span(np.minimum(pace, outlook.ahead[:, :outputs][:, -1]))
         rho = span * (hi - lo) / 2
         terms = ROUND + 11 * np.sqrt(rho) + rho * np.tanh(self._damping(outlook, rho))
-        return Offer(span, terms * (1 + _OUTPUT * outlook.outputs(span)))
+        cost, operator = terms * (1 + _OUTPUT * outlook.outputs(span)), outlook.operator
+        if operator.short and kernels.body(self.kernel, operator.table.device) == "numba":
+            cost *= operator.short.source.numel() / operator.source.numel()
+        return Offer(span, cost)
 
     def least_products(self, outlook: Outlook, rho: Floats) -> Floats:
         """The fewest products that could cover each ρ."""

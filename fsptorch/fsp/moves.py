@@ -55,6 +55,7 @@ class Moves(list[Move]):
 
     Attributes:
         followed: (species,), whether its count is kept.
+        bursts: The positions of the moves that have them.
         changes: (jump, species), of all moves.
         steps: (move, species), each move's least jump, for guessing where probability goes.
     """
@@ -97,6 +98,7 @@ class Moves(list[Move]):
                 jumps = (changes[r] + sizes[:, None] * units[r]).astype(np.int32)
                 sizes, jumps = sizes[jumps.any(1)], jumps[jumps.any(1)]
             self.append(Move(reactions, tuple(species.tolist()), jumps, sizes))
+        self.bursts = [m for m, move in enumerate(self) if move.sizes is not None]
         self.changes = np.concatenate([changes[:0], *(move.changes for move in self)])
         self.steps = np.concatenate([changes[:0], *(move.changes[:1] for move in self)])
 
@@ -106,7 +108,7 @@ class Moves(list[Move]):
 
     def within(self, leak: float) -> "Moves":
         """The same with all the bursts that matter beside that lost probability."""
-        enough = self._tail < 2 * _UNSEEN * leak or len(self.changes) == len(self)
+        enough = self._tail < 2 * _UNSEEN * leak or not self.bursts
         return self if enough else self._like(tail=_UNSEEN * leak)
 
     @cached_property

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsptorch.dynamics.jets import Conditions, Formula, OnRead, Scope, jets
+from fsptorch.dynamics.jets import Conditions, Formula, OnRead, Scope, formula_of, jets
 from fsptorch.engine.compiled import compiled
 from fsptorch.engine.operator import Floats, Ints, Operator, padded
 from fsptorch.errors import ModelError
@@ -103,9 +103,13 @@ def build_operator(
     """The generator with its derivatives, and any invalid propensities that it leaves out."""
     like = conditions.given
     rates, faults = _move_table(space, conditions, range(len(space.moves)), graph)
-    table = rates.new_zeros(len(like), 1 + rates.shape[1] + space.inner, rates.shape[2])
-    table[:, 1 : 1 + rates.shape[1]] = rates
-    diagonal, leaving = table[:, 1 + rates.shape[1] :], dict[tuple[int, ...], Tensor]()
+    first, bursts = 1 + rates.shape[1], space.moves.bursts
+    table = rates.new_zeros(len(like), first + space.inner + len(bursts), rates.shape[2])
+    table[:, 1:first] = rates
+    if space.pattern.short:
+        ratios = _ratios(conditions, [space.moves[m].reactions[0] for m in bursts])
+        table[:, -len(bursts) :, : ratios.shape[2]] = ratios
+    diagonal, leaving = table[:, first : first + space.inner], dict[tuple[int, ...], Tensor]()
     for move, cases, own in zip(space.moves, space.cases, rates.split(space.sizes, 1), strict=True):
         total = own if move.sizes is None else own.unflatten(1, (-1, len(cases.counts))).sum(1)
         leaving[move.species] = total + leaving[move.species] if move.species in leaving else total
@@ -114,6 +118,15 @@ def build_operator(
         diagonal -= total.index_select(1, torch.from_numpy(of_state[species]).to(like.device))
     bounds = np.array([[2], [0]]) * diagonal.select(2, 0).amin(1).numpy(force=True)
     return space.pattern.with_table(table, bounds), faults
+
+
+def _ratios(conditions: Conditions, reactions: Sequence[int]) -> Tensor:
+    """(matrix, reaction, 1 + free): of each burst size's chance to the one before."""
+    model = conditions.model
+    bursts = filter(None, (model.reactions[r].burst for r in reactions))
+    means = torch.cat(jets(conditions, [formula_of(model, mean) for _, mean in bursts]), 1)
+    spread = 1 + means[..., :1]
+    return torch.cat([means[..., :1] / spread, means[..., 1:] / spread**2], 2).nan_to_num(0, 0, 0)
 
 
 def timed_rates(space: StateSet, conditions: Conditions) -> tuple[Ints, Tensor, list[Fault]]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fsptorch.engine.compiled import compiled
+from fsptorch.engine.kernels.recurrence import UNROLLED
 from fsptorch.engine.operator import Ints, Mask, Operator
 from fsptorch.engine.threads import in_ranges, parallel_map, shares
 from fsptorch.fsp.lattice import BARRED, Counts, Lattice, distinct, in_lines
@@ -41,7 +42,8 @@ class StateSet:
         cases: For each move.
         sizes: The slots of each move.
         pattern: The generator's, with the diagonal first and then each jump. Its slots run: zero;
-            each jump's cases; the inner states' diagonal.
+            each jump's cases; the inner states' diagonal; and for each of `moves.bursts`, the ratio
+            of one size's chance to the one before.
     """
 
     def __init__(self, moves: Moves, inner: Counts, device: torch.device) -> None:
@@ -74,7 +76,7 @@ class StateSet:
             )
         flows = lattice.target, of_state, np.array(jumps, np.int64).reshape(-1, 2), never
         kept, row = _kept(*flows)
-        if len(jumps) > len(moves):  # Bursts make a halo so deep that it needs sorting.
+        if moves.bursts:  # Bursts make a halo so deep that it needs sorting.
             halo = kept[self.inner :]
             halo[:] = halo[in_lines(lattice.states.take(halo, 0), widths)]
             row[kept] = np.arange(len(kept))
@@ -85,8 +87,29 @@ class StateSet:
         in_ranges(partial(_connect, *flows, row, source, slot), self.inner, 3 * len(jumps))
         indices = [torch.from_numpy(array).to(device) for array in (source, slot)]
         # A band is about as wide as the set is large, over the moves that it takes to cross it.
-        band = {"guess": len(inner) / (2 * widths.sum() + 2)}
-        self.pattern = Operator(indices[0], indices[1], indices[0].new_empty(0), None, band)
+        longest = np.abs(moves.changes).max(initial=1) if moves.bursts else 1
+        band = {"guess": longest * len(inner) / (2 * widths.sum() + 2)}
+        short = self._short(source, slot) if len(jumps) > UNROLLED and moves.bursts else None
+        self.pattern = Operator(*indices, indices[0].new_empty(0), None, band, short=short)
+
+    def _short(self, source: Counts, slot: Counts) -> Operator:
+        """What bursts bring to a state is the least one's, and a share of the state's below."""
+        size, bursts = len(source), self.moves.bursts
+        least = np.cumsum([1, *(len(move.changes) for move in self.moves)])
+        sources, slots = np.zeros((2, 1 + len(bursts), size, len(least) + len(bursts)), np.int32)
+        own = np.append(0, least[:-1])
+        sources[0, :, : len(own)], slots[0, :, : len(own)] = source[:, own], slot[:, own]
+        for n, m in enumerate(bursts):
+            unit = self.moves[m].changes[1] - self.moves[m].changes[0]
+            order = in_lines(self.states, unit)
+            follows = (np.diff(self.states[order], axis=0, prepend=-2) == unit).all(1)
+            below = (1 + n) * size + np.arange(size) - 1
+            share = (1 + sum(self.sizes) + self.inner + n) * follows
+            for indices, onward in (sources, below), (slots, share):
+                indices[1 + n, :, 1], indices[1 + n, :, 2] = indices[0, order, 1 + m], onward
+                indices[0, order, len(own) + n] = onward
+        flat = (torch.from_numpy(each.reshape(-1, each.shape[2])) for each in (sources, slots))
+        return Operator(*flat, torch.empty(0, device="cpu"))
 
 
 @compiled

@@ -269,6 +269,17 @@ def test_a_train_of_pulses_keeps_its_set_while_that_suffices(levels, monkeypatch
     assert fim_error(fim, slopes / slopes[0] @ slopes.T) < 1e-4
 
 
+def test_bursts_summed_along_lines_agree_with_those_taken_size_by_size():
+    reactions = ["M -> geometric(b) X; 2 * M", " -> geometric(c) M; k / (1 + X)", "X -> ; X"]
+    model = ft.Model(reactions, {"k": 0.3, "b": 0.2, "c": 0.05}, initial={"X": 3})
+    experiment, theta = ft.Experiment([0.4], 1, ["M", "X"]), {"b": [0.2, 0.1]}
+    short, whole = (
+        ft.fisher(model, experiment, theta, method=ft.FSP(integrator=ft.Chebyshev(kernel)))
+        for kernel in ("numba", "torch")
+    )
+    torch.testing.assert_close(short, whole, rtol=1e-7, atol=1e-9)
+
+
 def test_bursts_that_share_a_jump_in_a_narrow_band():
     reactions = [" -> geometric(0.05) X; t", " -> X; 2", "X -> ; X"]
     found = ft.solve(ft.Model(reactions), ft.Experiment([3])).mean("X")

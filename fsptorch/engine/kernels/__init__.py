@@ -34,18 +34,19 @@ class UsesKernel:
 
 def recurrence(name: KernelName, device: torch.device) -> Kernel:
     """The named body of the explicit recurrence."""
-    kernel: Kernel = _module(f"{_on(name, device)}_recurrence").run
+    kernel: Kernel = _module(f"{body(name, device)}_recurrence").run
     return kernel
 
 
 def resolvent(name: KernelName, device: torch.device) -> type[Resolvent]:
     """The named body of the implicit solve."""
-    name = "numba" if _on(name, device) == "numba" else "torch"  # On CUDA it is all library calls.
-    body: type[Resolvent] = _module(f"{name}_resolvent").Body
-    return body
+    name = "numba" if body(name, device) == "numba" else "torch"  # On CUDA it is all library calls.
+    kind: type[Resolvent] = _module(f"{name}_resolvent").Body
+    return kind
 
 
-def _on(name: KernelName, device: torch.device) -> KernelName:
+def body(name: KernelName, device: torch.device) -> KernelName:
+    """The one that the name stands for on that device."""
     if name == "auto":
         return "numba" if device.type == "cpu" else "triton" if _has_triton() else "torch"
     if name == "triton" and not _has_triton():

@@ -4,6 +4,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from torch.nn.functional import pad
 
 from fsptorch.engine.compiled import compiled
 from fsptorch.engine.kernels import team
@@ -35,6 +36,19 @@ _ALONE = team.tally(0, 0)
 def run(job: Recurrence, first: Ints, last: Ints) -> None:
     """Compute terms `first + 1` to `last` of each member."""
     operator, (rows, width) = job.operator, job.terms.shape[2:]
+    if operator.short:
+        packed, shape = by_rows(operator.short, width, False)
+        longer = pad(job.terms, (0, 0, 0, operator.short.size - rows))
+        _shared(
+            job,
+            first,
+            last,
+            shape,
+            packed,
+            *(a.numpy() for a in (operator.table, longer, job.sums)),
+        )
+        job.terms[:] = longer[:, :, :rows]
+        return None
     if width > 1 or (last - first).sum() * rows < _WORTH_RUNS:
         packed, shape = by_rows(operator, width, width > 1 and len(last) * rows > _WORTH_UNROLLING)
         arrays = (each.numpy() for each in (operator.table, job.terms, job.sums))
@@ -50,7 +64,7 @@ def run(job: Recurrence, first: Ints, last: Ints) -> None:
 def _shared(job: Recurrence, first: Ints, last: Ints, shape: Any, *arrays: Any) -> None:
     """The arrays are the first four that `_advance` takes."""
     fixed = *arrays, job.abc.numpy(), job.weights.numpy(), job.matrix, job.begin
-    sizes, busy, rows = job.sizes.numpy(), (last > first).nonzero()[0], arrays[2].shape[2]
+    sizes, busy, rows = job.sizes.numpy(), (last > first).nonzero()[0], arrays[3].shape[1]
 
     def advance(members: Ints) -> None:
         stride = ROUND * max(1, _WORK_PER_CALL // (ROUND * rows * len(members)))
@@ -74,7 +88,7 @@ def _shared(job: Recurrence, first: Ints, last: Ints, shape: Any, *arrays: Any) 
 
     time = job.operator.size * nanoseconds(job.operator)
     parts = min(available(), int(time / _TIME_PER_THREAD))
-    if parts <= len(busy):
+    if parts <= len(busy) or job.operator.short:
         return share(advance, (last - first) * float(rows))
     work = shape[2] + _ROW * np.arange(rows + 1)
     cuts = work.searchsorted(np.linspace(0, work[-1], parts + 1))
@@ -119,7 +133,7 @@ def _advance(
     It returns early if another thread keeps it waiting.
     """
     (done, until), (cuts, tally, own) = span, place
-    rows, like = terms.shape[2], shape[0]
+    rows, like = sums.shape[1], shape[0]
     due = np.empty(len(weights), np.int64)
     due_weights = np.empty((len(weights), 3))
     for m in members:
@@ -129,6 +143,8 @@ def _advance(
             if not team.wait(tally, k - 1, _PATIENCE * cuts[1]):
                 return
             u, other = terms[m, 1 - k % 2], terms[m, k % 2]
+            for i in range(rows, len(u)):  # The partial sums of a short pattern.
+                store(u, i, product(packed, table, u, splat(0.0, like), i, shape))
             count = 0
             for q in range(begin[m], begin[m + 1] if k % 3 == 0 else 0):
                 if weights[q, k - 2] != 0 or weights[q, k - 1] != 0 or weights[q, k] != 0:

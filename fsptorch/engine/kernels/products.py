@@ -19,22 +19,23 @@ from fsptorch.engine.operator import Floats, Operator
 def by_rows(operator: Operator, width: int, unroll: bool) -> tuple[Any, Any]:
     """For each entry, where its source's row begins and its slot's; and the shape.
 
-    Rows that are too long to unroll leave out their filling.
+    Rows that are not unrolled leave out their filling.
     """
-    if (key := f"packed {width}") not in operator.cache:
-        operator.cache[key] = _pack(operator.source.numpy(), operator.slot.numpy(), width)
-    (packed, begin), entries = operator.cache[key], operator.source.shape[1]
-    unrolled = entries if unroll and entries <= UNROLLED else UNROLLED + 1
-    return packed, ((0,) * width, (0,) * unrolled, begin)
+    entries = operator.source.shape[1]
+    full = unroll and entries <= UNROLLED
+    if (key := f"packed {width} {full}") not in operator.cache:
+        operator.cache[key] = _pack(operator.source.numpy(), operator.slot.numpy(), width, full)
+    packed, begin = operator.cache[key]
+    return packed, ((0,) * width, (0,) * (entries if full else UNROLLED + 1), begin)
 
 
 @compiled
-def _pack(source: Any, slot: Any, width: int) -> Any:
+def _pack(source: Any, slot: Any, width: int, full: bool) -> Any:
     packed, begin, count = np.empty(source.size, np.uint64), np.zeros(len(source) + 1, np.int64), 0
     for i in range(len(source)):
         for e in range(source.shape[1]):
             packed[count] = source[i, e] * np.int64(width) << 32 | slot[i, e] * np.int64(width)
-            count += slot[i, e] != 0 or e == 0 or source.shape[1] <= UNROLLED
+            count += slot[i, e] != 0 or e == 0 or full
         begin[i + 1] = count
     return packed, begin
 
