@@ -23,6 +23,8 @@ from fsptorch.errors import LimitError
 from fsptorch.protocol.experiment import Experiment
 
 _FLOOR = 1e-4  # Of a quantity's size. Below it, errors are absolute.
+_LOWEST = 1e-280  # Of those floors.
+_NEAR = 1e3  # The least ratio of two floors whose solutions are compared.
 _DEFECT = 1e3  # Times the tolerance. A step whose slope is off by this has passed over something.
 _LOW, _HIGH = 1e-7, 1e-2  # Of a quantity's size. Between them, its rise shows what drives it.
 _STEEPEST = 7  # A power of the time since a switch. A quantity that is only fed rises no faster.
@@ -48,25 +50,42 @@ def _first(problem: Setup, experiment: Experiment, samples: Ints) -> Upstream:
     try:
         return Upstream(problem, experiment, samples, floor)
     except LimitError:  # An absolute error may have taken what was dying out through zero.
-        for rows in np.array(problem.model.ode_start)[:, None] != 0, np.True_:
+        for rows, low in (np.array(problem.model.ode_start)[:, None] != 0, _LOWEST), (True, 1e-100):
             with suppress(LimitError):
-                return Upstream(problem, experiment, samples, floor * np.where(rows, 1e-100, 1))
+                return Upstream(problem, experiment, samples, np.where(rows, low, floor))
         raise
 
 
 def _regrown(found: Upstream) -> Upstream:
-    """With ever lower floors for what regrows, until that changes nothing."""
+    """With ever lower floors for what regrows, until that changes nothing.
+
+    A leap may fail for being too short, where an error takes the quantity through zero; or too
+    long, where it rises from a kink or from rounding.
+    """
     steep = _steep(found)
     for row in np.flatnonzero(steep.any(1)):
         doubtful = steep & (np.arange(len(steep)) == row)[:, None]
-        while (doubtful := doubtful & (found.floor > 1e-150)).any():
-            floor = found.floor * np.where(doubtful, 1e-6 * found.floor, 1)
-            try:
-                finer = found.again(floor, found.cuts)
-            except LimitError:  # It rises from a kink or from rounding, which no floor suits.
-                break
-            doubtful, found = doubtful & (_apart(found, finer) > 100 * finer.tolerance), finer
+        for leap in None, _LOWEST, 1 / _NEAR:
+            while finer := _moved(found, doubtful, leap or 1e-6 * found.floor):
+                doubtful, found = doubtful & _apart(found, finer), finer
+            if coarser := _moved(found, doubtful, _NEAR):  # This floor may be low enough already.
+                doubtful &= _apart(found, coarser)
+        for sample in found.samples[doubtful[row]]:
+            raise LimitError(
+                f'the ode "{[*found.model.odes][row]}" regrows from a level too low to follow '
+                f"{found.problem.batch.describe(sample)}. Rounding or a kink in its rate may hide "
+                "that level. Give it a small constant source."
+            )
     return found
+
+
+def _moved(found: Upstream, rows: Mask, factor: Floats | float) -> Upstream | None:
+    """With the floors of those rows times a factor, if they can move and it can be solved."""
+    floor = np.maximum(found.floor * np.where(rows, factor, 1), _LOWEST)
+    if rows.any() and (floor != found.floor)[rows].all():
+        with suppress(LimitError):
+            return found.again(floor, found.cuts)
+    return None
 
 
 def _steep(found: Upstream) -> Mask:
@@ -76,18 +95,24 @@ def _steep(found: Upstream) -> Mask:
     before, after = levels / found.size.numpy(force=True)
     breaks = [time for signal in found.experiment.inputs.values() for time in signal.breaks]
     switches = np.unique([found.experiment.start, *breaks])
-    since = switches[np.searchsorted(switches, begins, "right") - 1]
+    # A switch on its way up from almost nothing does not begin the rise anew.
+    steps = np.arange(len(begins))[:, None, None]
+    low, high = (np.maximum.accumulate(steps * at) for at in (before < _LOW, before > _HIGH))
+    since = switches[np.searchsorted(switches, begins, "right") - 1][
+        np.where(low > high, low, steps)
+    ]
     with np.errstate(all="ignore"):
-        fed = before * (((ends - since) / (begins - since)) ** _STEEPEST)[:, None, None]
+        fed = before * ((ends[steps] - since) / (begins[steps] - since)) ** _STEEPEST
     return ((after > fed) & (after > _LOW) & (before > 0) & (before < _HIGH)).any(0)
 
 
-def _apart(one: Upstream, other: Upstream) -> Floats:
-    """(ode, sample), the largest difference over the size."""
+def _apart(one: Upstream, other: Upstream) -> Mask:
+    """(ode, sample): whether they differ by far more than the tolerance."""
     times = one.knots[1].repeat(len(one.samples))
     sample = one.samples.repeat(len(one.knots[1]))
     change = (one.at(sample, times) - other.at(sample, times))[..., 0].abs()
-    return (change.unflatten(0, (len(one.samples), -1)).amax(1).T / one.size).numpy(force=True)
+    largest = change.unflatten(0, (len(one.samples), -1)).amax(1).T
+    return (largest > 100 * one.tolerance * one.size).numpy(force=True)
 
 
 def _at_knots(found: Upstream) -> Scope:

@@ -119,7 +119,7 @@ def test_a_gradient_through_kinks_is_right_for_each_member(route):
     torch.testing.assert_close(a.grad, a.detach() ** -2 - a.detach() ** -3 / 3, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("days", [25, 40, 150])
+@pytest.mark.parametrize("days", [25, 40, 400])
 def test_a_population_that_a_drug_nearly_kills_regrows_on_time(days):
     odes = {"A": "A * (1 - A) - 2 * u * A", "Y": "max(0, A - 0.2) * (1 - u)"}
     model = ft.Model([" -> X; A"], inputs={"u": 0}, odes=odes, initial={"A": 1})
@@ -127,6 +127,22 @@ def test_a_population_that_a_drug_nearly_kills_regrows_on_time(days):
     left = 1 / (2 * np.exp(days) - 1)
     found = ft.solve(model, experiment).mean("X").diff()
     assert float(found) == pytest.approx(np.log1p(left * np.expm1(days)), rel=1e-6)
+
+
+def test_switches_on_the_way_up_do_not_hide_a_regrowth():
+    odes = {"A": "A * (1 - A) - 2 * u * A + 0 * w"}
+    model = ft.Model([" -> X; A"], inputs={"u": 0, "w": 0}, odes=odes, initial={"A": 1})
+    inputs = {"u": ft.Steps({0: 1, 80: 0}), "w": ft.Pulses(80, 5, 10, 8)}
+    found = ft.solve(model, ft.Experiment([80, 160], inputs=inputs), method=ft.LNA()).mean("X")
+    assert float(found.diff()) == pytest.approx(np.log(1.5), rel=1e-6)
+
+
+def test_a_regrowth_that_cannot_be_followed_is_refused():
+    """A rises from a kink at first, which allows no floor as low as its later trough."""
+    odes = {"T": "1", "A": "A * (1 - A) - 2 * u * A + max(0, 1 - (T - 2.3)^2)"}
+    model, drug = ft.Model([" -> X; A"], inputs={"u": 0}, odes=odes), ft.Steps({40: 1, 100: 0})
+    with pytest.raises(ft.LimitError, match='"A" regrows from a level too low'):
+        ft.solve(model, ft.Experiment([160], inputs={"u": drug}), method=ft.LNA())
 
 
 @pytest.mark.parametrize(
