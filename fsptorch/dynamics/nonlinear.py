@@ -12,22 +12,19 @@ from torch import Tensor
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.jumps import Jumps
-from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.stepping import Slopes
 from fsptorch.dynamics.system import Collector, Leg, System
 from fsptorch.engine.duals import as_rows, from_rows
 from fsptorch.engine.integrator import Stalled
 from fsptorch.engine.march import filled
 from fsptorch.engine.nonlinear.control import Control
+from fsptorch.engine.nonlinear.gauge import Gauge, allowed, deviations
 from fsptorch.engine.nonlinear.stages import Field, Stages
 from fsptorch.engine.operator import Floats
 from fsptorch.engine.scalar.routine import Routine
 from fsptorch.errors import LimitError
 
 _MOST_TURNS = 400  # In the search for rest.
-_FEW = 40  # Steps whose errors cannot add up to much.
-_SENSITIVE = 0.02  # A Fisher matrix's weakest directions rest on small differences of derivatives.
-_FINEST = 1e-13
 _PANEL = 4  # Steps whose graph is held at once.
 
 
@@ -37,18 +34,16 @@ class NonlinearSystem(System):
     Attributes:
         routine: f as instructions, if it can be had.
         kinked: Whether f may have kinks.
+        gauge: Of the errors.
     """
 
     routine: Routine | None
     kinked: bool
+    gauge: Gauge
 
     @abstractmethod
     def fields(self, conditions: Conditions, parts: int) -> list[Field]:
         """f, for each equal part of the conditions."""
-
-    @abstractmethod
-    def floor(self, values: Floats) -> Floats:
-        """What is added to each row's own size to judge its error; both are (row, member)."""
 
     @abstractmethod
     def sides(self, conditions: Conditions, values: Tensor) -> Tensor:
@@ -56,7 +51,8 @@ class NonlinearSystem(System):
 
     def scale(self, z: Tensor) -> Tensor:
         """(member, row), the size by which each row's error is judged."""
-        return z.abs().sum(2) + z.new_tensor(self.floor(z[..., 0].numpy(force=True).T.copy()).T)
+        values = z[..., 0].numpy(force=True).T.copy()
+        return z.abs().sum(2) + z.new_tensor(deviations(self.gauge, values).T)
 
     def slope(self, conditions: Conditions, z: Tensor) -> Tensor:
         """f(z)."""
@@ -131,15 +127,9 @@ class _Stride:
         pace: The time that the next step may take.
     """
 
-    problem: Setup
     passed: list[Floats] | None
     pace: float = np.inf
     steps: int = 0
-
-    def tolerance(self) -> float:
-        """Ever finer, since an oscillator forgets no step's error."""
-        share = min(_FEW / (self.steps + 1), _SENSITIVE if self.problem.free else 1)
-        return max(0.1 * share * self.problem.method.tolerance, _FINEST)
 
 
 @dataclass(frozen=True)
@@ -152,11 +142,13 @@ class NonlinearLeg(Leg):
     def forward(self, z: Tensor, times: Floats, passed: list[Floats] | None = None) -> Tensor:
         """Z at each time, from z at the first. `passed` gets the members' times at each step."""
         drive, stops = self.drive, times
+        if passed is None and (found := self._sprint(z, times)) is not None:
+            return found
         if drive.varies:
             own = zip(times, (each.fences for each in drive.landmarks), strict=True)
             stops = filled([np.union1d(t, f[(f > t[0]) & (f < t[-1])]) for t, f in own])
         jumps, path, stages = Jumps(drive, self.system.slope), [z], self._stages()
-        stride = _Stride(drive.problem, passed)
+        stride = _Stride(passed)
         for begin, end in zip(stops.T[:-1], stops.T[1:], strict=True):
             z = z.clone()
             jumps.apply(z, begin - drive.spans[:, 0])
@@ -164,6 +156,24 @@ class NonlinearLeg(Leg):
             path.append(z)
         column = torch.searchsorted(*(torch.from_numpy(each.copy()) for each in (stops, times)))
         return torch.stack(path, 1)[np.arange(len(z))[:, None], column]
+
+    def _sprint(self, z: Tensor, times: Floats) -> Tensor | None:
+        """The same, if no step needs anything from Python."""
+        drive, system, columns = self.drive, self.system, 1 + len(self.system.problem.free)
+        if not system.routine or drive.varies or torch.is_grad_enabled():
+            return None
+        if system.kinked and columns > 1:
+            return None
+        from fsptorch.engine.nonlinear.sprint import sprint  # Only nonlinear ODEs load it.
+
+        fixed = drive.at(np.arange(len(z)), drive.spans[:, 0]).inputs(1).numpy(force=True)[0]
+        y, spans = z.numpy()[..., :columns].transpose(1, 2, 0), np.diff(times, 1, 1, times[:, :1]).T
+        arrays = map(np.ascontiguousarray, (y, fixed, spans))
+        if (found := sprint(system.routine.forward, *arrays, system.gauge, system.kinked)) is None:
+            return None
+        path = np.zeros((*times.shape, *z.shape[1:]))
+        path[..., :columns] = found.transpose(3, 0, 1, 2)
+        return torch.from_numpy(path)
 
     def _stages(self) -> Callable[[Floats, Floats], Stages]:
         """Gives them from each member's beginning to its end."""
@@ -192,7 +202,11 @@ class NonlinearLeg(Leg):
         if not longest:
             return z
         solver = Control(
-            stages, system.floor, stride.tolerance, system.kinked, guarded=z.requires_grad
+            stages,
+            partial(deviations, system.gauge),
+            lambda: allowed(system.gauge, stride.steps),
+            system.kinked,
+            guarded=z.requires_grad,
         )
         first = stride.pace / longest if stride.pace < np.inf else 0.01
         y = z[..., : 1 + len(system.problem.free)].permute(1, 2, 0)

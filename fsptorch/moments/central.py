@@ -21,10 +21,10 @@ from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.stepping import routine_of
 from fsptorch.dynamics.turns import has_branches, has_kinks
 from fsptorch.dynamics.watch import KINK, Watch
-from fsptorch.engine.compiled import compiled
 from fsptorch.engine.duals import as_columns, as_duals, as_rows
+from fsptorch.engine.nonlinear.gauge import Gauge
 from fsptorch.engine.nonlinear.stages import Field
-from fsptorch.engine.operator import Floats, Ints
+from fsptorch.engine.operator import Ints
 from fsptorch.moments.channels import Channels, check_size
 from fsptorch.moments.closure import Lognormal, Normal
 from fsptorch.moments.equations import FLOOR, Equations
@@ -33,6 +33,7 @@ from fsptorch.moments.monomials import Basis, Power, Products, as_matrix, diviso
 from fsptorch.moments.program import Later, Program
 from fsptorch.moments.taylor import Value
 
+_SENSITIVE = 0.02  # A Fisher matrix's weakest directions rest on small differences of derivatives.
 _PAST = 1e-2  # Of a mean, which stands for its past variance.
 
 
@@ -72,9 +73,14 @@ class Central(Equations, NonlinearSystem):
         self.size = int((basis.degrees <= self._order).sum())
         self._closure = (Lognormal if method.closure == "lognormal" else Normal)(basis, self._order)
         self._view = self.like.new_tensor(as_matrix(self.views, basis))
-        self._exponents = np.array(list(basis)[: self.size])[:, channels.followed]
         squares = (plus(channels.units[i], channels.units[i]) for i in channels.followed)
-        self._squares = np.array([basis.get(alpha, 0) for alpha in squares], np.int64)
+        self.gauge = Gauge(
+            np.array([basis.get(alpha, 0) for alpha in squares], np.int64),
+            np.array(list(basis)[: self.size]).take(channels.followed, 1),
+            FLOOR,
+            0.1 * method.tolerance,
+            _SENSITIVE if problem.free else 1.0,
+        )
 
         keys = sorted({term[:2] for own in terms.values() for term in own})
         number = {key: n for n, key in enumerate(keys)}
@@ -165,12 +171,8 @@ class Central(Equations, NonlinearSystem):
         parts = [part for part, kind, _ in watch.parts if kind == KINK and part.shape[1] == 2]
         return torch.cat([0 * scope["t"], *(part[:, :1].sign() for part in parts)], 1)
 
-    def floor(self, values: Floats) -> Floats:
-        """The size of the deviations in each moment."""
-        return _deviations(values, self._squares, self._exponents)
-
     def _flawed(self, z: Tensor) -> Tensor | bool:
-        rows = np.append(np.arange(1 + len(self._squares)), self._squares)
+        rows = np.append(np.arange(1 + len(self.gauge.squares)), self.gauge.squares)
         if float((values := z[:, rows, 0]).min()) >= 0:
             return False
         return (values < -1e-5 * self.scale(z)[:, rows].clamp_min(1)).any(1)
@@ -192,14 +194,3 @@ class Central(Equations, NonlinearSystem):
 
 def _lifted(mean: Tensor) -> Tensor:
     return mean.masked_fill(mean.real < 0, 0)
-
-
-@compiled
-def _deviations(values: Floats, squares: Ints, exponents: Ints) -> Floats:
-    found = np.ones(values.shape)
-    for i, square in enumerate(squares):
-        deviation = np.sqrt(np.maximum(np.abs(values[square]), FLOOR))
-        for row in range(len(found)):
-            for _ in range(exponents[row, i]):
-                found[row] *= deviation
-    return found + FLOOR

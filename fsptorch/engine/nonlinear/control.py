@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numba.extending import register_jitable
 from torch import Tensor
 
 from fsptorch.engine.compiled import compiled
@@ -16,6 +17,7 @@ from fsptorch.engine.nonlinear.stages import Stages
 from fsptorch.engine.operator import Floats
 from fsptorch.engine.threads import checkpoint
 
+GROWTH = 10.0  # Of a step over the one before, at most.
 _MOST_STEPS = 3000  # Between two stops,
 _STEADY_STEPS = 100_000  # and these more in proportion to the progress,
 _KEPT = 4e6  # as far as their curves hold at most this many unknowns.
@@ -76,7 +78,7 @@ class Control:
 
     def steps(self, y: Tensor, pace: float) -> Iterator[Step]:
         """From y, (row, column, member), trying that length first."""
-        u, growth, choice = 0.0, 10.0, _Choice(len(y) ** 2 * y.shape[2] <= _MOST_ENTRIES)
+        u, growth, choice = 0.0, GROWTH, _Choice(len(y) ** 2 * y.shape[2] <= _MOST_ENTRIES)
         size = self._size(np.ascontiguousarray(y.numpy(force=True)))
         offset = np.zeros(y.shape)
         if self.guarded:  # Unlike any symmetry.
@@ -86,25 +88,20 @@ class Control:
         while (turn := turn + 1) < most + more * u:
             checkpoint()
             pace = choice.pace(pace, 1 - u)
-            h, turns = 1 - u if u + 1.05 * pace > 1 else pace, 0
+            h, turns = toward(1 - u, pace), 0
             if self.guarded:
                 with torch.no_grad():
                     near, turns = self._attempt(y + y.new_tensor(offset), u, h, size, choice, 0)
             outputs, _ = self._attempt(y, u, h, size, choice, turns)
             found = outputs.numpy(force=True)
             ahead = self._size(found[0])
-            error, worst = _judge(found, size, ahead, self.kinked, 1e100)
+            errors = judge(found, size, ahead, self.kinked, 1e100)
             if self.guarded:
                 other = near.numpy(force=True)
-                error, worst = max((error, worst), _judge(other, size, ahead, self.kinked, 0.0))
-            error /= self.tolerance()
-            # Two failures in a row show an error of low order, as at the branch point of a root.
-            order = 2 if error > 1 and growth == 1 else 8
-            best = h * min(max(0.9 * (error + 1e-30) ** (-1 / order), 0.2), growth)
-            if error > 1:
-                pace, growth = best, 1.0
-            else:  # A step that was cut to meet the end says little about the next.
-                pace, growth = max(best, pace) if h < pace else best, 10.0
+                errors = np.maximum(errors, judge(other, size, ahead, self.kinked, 0.0))
+            error = float(errors[worst := int(errors.argmax())]) / self.tolerance()
+            pace, growth = following(h, pace, error, growth)
+            if error <= 1:
                 end, y, size = 1.0 if h == 1 - u else u + h, outputs[0], ahead
                 yield Step(u, end, y, choice.rival if choice.implicit else pace, outputs)
                 if (u := end) == 1:
@@ -112,14 +109,14 @@ class Control:
                 if self.guarded:
                     offset = other[0] - found[0]
                     # Seldom, since that sets off the fast modes again.
-                    excess = (_magnitude(offset) / (_NEAR * size)).max(0)
+                    excess = (magnitude(offset) / (_NEAR * size)).max(0)
                     offset /= np.where(excess > 10, 10 * excess, 1)
             if u + pace == u or pace < 1e-100:
                 break
         raise Stalled(worst, u)
 
     def _size(self, y: Floats) -> Floats:
-        return _magnitude(y) + self.floor(np.ascontiguousarray(y[:, 0]))
+        return magnitude(y) + self.floor(np.ascontiguousarray(y[:, 0]))
 
     def _attempt(
         self, y: Tensor, u: float, h: float, size: Floats, choice: "_Choice", least: int
@@ -155,8 +152,26 @@ class _Choice:
         return pace
 
 
+@register_jitable
+def toward(left: float, pace: float) -> float:
+    """The length of a step that leaves no sliver."""
+    return left if 1.05 * pace > left else pace
+
+
+@register_jitable
+def following(h: float, pace: float, error: float, growth: float) -> tuple[float, float]:
+    """The pace and its most growth, after a step of length h with that share of its tolerance."""
+    # Two failures in a row show an error of low order, as at the branch point of a root.
+    order = 2 if error > 1 and growth == 1 else 8
+    best = h * min(max(0.9 * (error + 1e-30) ** (-1 / order), 0.2), growth)
+    if error > 1:
+        return best, 1.0
+    # A step that was cut to meet the end says little about the next.
+    return max(best, pace) if h < pace else best, GROWTH
+
+
 @compiled
-def _magnitude(y: Floats) -> Floats:
+def magnitude(y: Floats) -> Floats:
     """(row, member), the summed sizes of a value and its derivatives."""
     total = np.zeros((y.shape[0], y.shape[2]))
     for i in range(y.shape[0]):
@@ -167,11 +182,9 @@ def _magnitude(y: Floats) -> Floats:
 
 
 @compiled
-def _judge(
-    outputs: Floats, before: Floats, after: Floats, kinked: bool, failed: float
-) -> tuple[float, int]:
-    """The largest error over its row's size, and its member. A NaN counts as `failed`."""
-    fifth, third, last = _magnitude(outputs[1]), _magnitude(outputs[2]), _magnitude(outputs[-1])
+def judge(outputs: Floats, before: Floats, after: Floats, kinked: bool, failed: float) -> Floats:
+    """Each member's largest error over its row's size. A NaN counts as `failed`."""
+    fifth, third, last = magnitude(outputs[1]), magnitude(outputs[2]), magnitude(outputs[-1])
     worst = np.zeros(before.shape[1])
     for i in range(len(before)):
         for m in range(len(worst)):
@@ -180,4 +193,4 @@ def _judge(
             error *= 1.0 if kinked else error / np.sqrt(error * error + rough * rough + 1e-300)
             error += 0 * last[i, m]  # The polynomial's own stages may fail too.
             worst[m] = max(worst[m], min(error, 1e100) if error >= 0 else failed)
-    return worst.max(), int(worst.argmax())
+    return worst

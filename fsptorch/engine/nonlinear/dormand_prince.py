@@ -16,12 +16,12 @@ _STAGES = 12  # The polynomial takes four more.
 
 def explicit(stages: Stages, y: Tensor, u: float, h: float, curves: bool) -> Tensor:
     """The outputs of a `Step`, with errors of orders 5 and 3."""
-    nodes, start, slopes = _tableau(curves)
+    nodes, start, slopes = tableau(curves)
     return stages(y, u + h * nodes, start + h * slopes)
 
 
 @cache
-def _tableau(curves: bool) -> tuple[Floats, Floats, Floats]:
+def tableau(curves: bool) -> tuple[Floats, Floats, Floats]:
     """The nodes; and the weights, as `Stages` take them, as a constant part and a part in h."""
     from scipy.integrate import DOP853  # Slow to import, and seldom needed.
 
