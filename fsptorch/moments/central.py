@@ -148,7 +148,8 @@ class Central(Equations, NonlinearSystem):
     def _of_one(self, scope: Scope, rows: Tensor) -> Tensor:
         """The same for one member, without derivatives."""
         (coefficients,) = self._program.bound(scope, torch.zeros_like(rows[0]), 1)
-        return self._field(coefficients, rows)
+        # As a plain number, the 1 takes no instructions.
+        return self._field(coefficients, torch.cat([torch.ones_like(rows[:1]), rows[1:]]))
 
     def _field(self, coefficients: Callable[..., Tensor], rows: Tensor) -> Tensor:
         means, moments = rows[1 : 1 + len(self.channels.followed)], self._extended(rows)

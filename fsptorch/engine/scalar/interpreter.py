@@ -16,11 +16,16 @@ from fsptorch.engine.scalar.terms import Op
 @numba.njit(inline="always")
 def run(code: Ints, registers: Floats, like: Any, used: int) -> None:
     """On registers (register, lane), of which the first lanes are used. There are `len(like)`."""
-    for n in range(len(code)):
+    n = np.uint64(0)
+    while n < len(code):
         op, out, a, b, c = code[n, 0], code[n, 1], code[n, 2], code[n, 3], code[n, 4]
-        x, y = load(registers, a, like), load(registers, b, like)
+        x, y, n = load(registers, a, like), load(registers, b, like), n + np.uint64(1)
         if op == Op.CHAIN:
-            store(registers, out, _chained(x, y, load(registers, c, like)))
+            total = _chained(x, y, load(registers, c, like))
+            while out < 0:
+                out, a, b, n = code[n, 1], code[n, 2], code[n, 3], n + np.uint64(1)
+                total = _chained(load(registers, a, like), load(registers, b, like), total)
+            store(registers, out, total)
         elif op == Op.MUL:
             store(registers, out, multiply(x, y))
         elif op == Op.ADD:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fsptorch.engine.operator import Floats, Ints
-from fsptorch.engine.scalar.terms import Scalar, Term, needed
+from fsptorch.engine.scalar.terms import Op, Scalar, Term, needed
 
 
 class Listing(NamedTuple):
@@ -16,7 +16,7 @@ class Listing(NamedTuple):
     Attributes:
         first: (instruction, 5): the operation, the register of the result, and three arguments'.
             These read no moving input, so they need to run only when a fixed one changes.
-        code: The rest.
+        code: The rest. A sum that only the next instruction adds to has the register −1.
         constants: Their values.
         results: The register of each.
         size: The number of registers.
@@ -49,9 +49,14 @@ class Listing(NamedTuple):
         rows, outputs = rows.reshape(-1, 5), np.array([number[each] for each in results], np.int64)
         later = np.isin(rows[:, 1], list(moves))
         place = _registers(given, rows[~later], rows[later], outputs)
-        rows[:, 1:] = place[rows[:, 1:]]
+        readers = np.bincount(np.append(rows[:, 2:], outputs), minlength=len(place))
+        first, code = rows[~later], rows[later]
+        sums, own = code[:, 0] == Op.CHAIN, code[:-1, 1]
+        carried = sums[:-1] & sums[1:] & (code[1:, 4] == own) & (readers[own] == 1)
+        first[:, 1:], code[:, 1:] = place[first[:, 1:]], place[code[:, 1:]]
+        code[:-1, 1][carried] = -1
         size = int(place.max(initial=-1)) + 1
-        return cls(rows[~later], rows[later], np.array(constants, float), place[outputs], size)
+        return cls(first, code, np.array(constants, float), place[outputs], size)
 
 
 def _registers(given: int, first: Ints, code: Ints, results: Ints) -> Ints:

@@ -23,7 +23,7 @@ class Routine:
     """length × f(y, values), and its derivatives in some directions.
 
     Its moving inputs are y, (row, 1 + direction). Its fixed ones are the values, their
-    derivatives, and the length.
+    derivatives, and the length. The `forward` listing leaves the product with that to its caller.
 
     Args:
         field: f, for one member, by torch operations.
@@ -55,14 +55,15 @@ class Routine:
             columns.append([_product(row, moved) for row in partials])
         self._y = [term for row in y for term in row]
         self._fixed = [*given, *(term for own in slopes for term in own.values()), length]
-        self._results = [length * each for row in zip(*columns, strict=True) for each in row]
+        self._results = [each for row in zip(*columns, strict=True) for each in row]
         self.forward = Listing.of(self._y, self._fixed, self._results)
 
     @cached_property
     def backward(self) -> Listing:
         """From y and a weight for each result, the gradient in y and in the fixed inputs."""
         weights = [Term() for _ in self._results]
-        slopes = cotangents(self._results, weights, [*self._y, *self._fixed])
+        scaled = [self._fixed[-1] * each for each in self._results]
+        slopes = cotangents(scaled, weights, [*self._y, *self._fixed])
         return Listing.of([*self._y, *weights], self._fixed, slopes)
 
 

@@ -8,12 +8,22 @@ combines those: first for each stage's argument, and then for each output.
 import numpy as np
 
 from fsptorch.engine.compiled import compiled, uncounted
-from fsptorch.engine.kernels.lanes import add, aligned, fma, load, load_at, splat, store, store_at
+from fsptorch.engine.kernels.lanes import (
+    add,
+    aligned,
+    fma,
+    load,
+    load_at,
+    multiply,
+    splat,
+    store,
+    store_at,
+)
 from fsptorch.engine.operator import Floats
 from fsptorch.engine.scalar.interpreter import run
 from fsptorch.engine.scalar.listing import Listing
 
-LANES = 32
+LANES = 16
 _LIKE = (0,) * LANES
 
 
@@ -59,7 +69,9 @@ def backward(
         for i in range(stages - 1, -1, -1):
             _combine(weights[i, : i + 1], k, back, size)
             back[size : 2 * size] = pulled[(1 + i) * size : (2 + i) * size]
-            _evaluate(transpose, fixed[i % len(fixed)], first, True, back, 2 * size, found)
+            _evaluate(transpose, fixed[i % len(fixed)], first, True, back, 2 * size)
+            for j, place in enumerate(transpose.results):
+                store(found, j, load(back, place, _LIKE))
             _spread(weights[i, : i + 1], found, pulled, size)
             _scatter(found[size:], of_fixed[i % len(fixed)], first)
         _scatter(pulled, of_y, first)
@@ -80,21 +92,21 @@ def _stages(
     _gather(y, first, k)
     for i in range(weights.shape[1] - 1):
         _combine(weights[i, : i + 1], k, registers, len(y))
-        slope = k[(1 + i) * len(y) :]
-        _evaluate(f, fixed[i % len(fixed)], first, i < len(fixed), registers, len(y), slope)
+        _evaluate(f, fixed[i % len(fixed)], first, i < len(fixed), registers, len(y))
+        length = load(registers, len(y) + fixed.shape[1] - 1, _LIKE)
+        for j, place in enumerate(f.results):
+            store(k, (1 + i) * len(y) + j, multiply(length, load(registers, place, _LIKE)))
 
 
 @uncounted
 def _evaluate(
-    f: Listing, fixed: Floats, first: int, new: bool, registers: Floats, moving: int, out: Floats
+    f: Listing, fixed: Floats, first: int, new: bool, registers: Floats, moving: int
 ) -> None:
     """If the fixed inputs are `new`, they are read again."""
     if new:
         _gather(fixed, first, registers[moving:])
     for code in (f.first if new else f.first[:0]), f.code:
         run(code, registers, _LIKE, min(fixed.shape[1] - first, LANES))
-    for i, place in enumerate(f.results):
-        store(out, i, load(registers, place, _LIKE))
 
 
 @uncounted
