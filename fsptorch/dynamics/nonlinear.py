@@ -18,7 +18,7 @@ from fsptorch.engine.duals import as_rows, from_rows
 from fsptorch.engine.integrator import Stalled
 from fsptorch.engine.march import filled
 from fsptorch.engine.nonlinear.control import Control
-from fsptorch.engine.nonlinear.gauge import Gauge, allowed, deviations
+from fsptorch.engine.nonlinear.gauge import Gauge, allowed, deviations, regrown
 from fsptorch.engine.nonlinear.stages import Field, Stages
 from fsptorch.engine.operator import Floats
 from fsptorch.engine.scalar.routine import Routine
@@ -26,6 +26,10 @@ from fsptorch.errors import LimitError
 
 _MOST_TURNS = 400  # In the search for rest.
 _PANEL = 4  # Steps whose graph is held at once.
+
+
+class RegrowthError(LimitError):
+    """The gauge's floor was too high."""
 
 
 class NonlinearSystem(System):
@@ -214,6 +218,11 @@ class NonlinearLeg(Leg):
         side = system.sides(drive.at(members, begin + margin), y[:, 0]) if derived else None
         try:
             for n, step in enumerate(solver.steps(y, first)):
+                if (member := regrown(system.gauge, step.y.numpy(force=True))) >= 0:
+                    raise RegrowthError(
+                        f"a mean regrows from a level too low to follow {self._describe(member)}. "
+                        "Give it a small constant source, or use ft.FSP()."
+                    )
                 if side is not None:
                     side = self._same_side(
                         side, step.y[:, 0], np.minimum(begin + span * step.end, end - margin)
@@ -223,14 +232,17 @@ class NonlinearLeg(Leg):
                 stride.pace, stride.steps = step.pace * longest, stride.steps + 1
         except Stalled as stalled:
             member = stalled.member
-            sample = drive.samples[member % len(drive.samples)]
             time = begin[member] + span[member] * stalled.reached
             raise LimitError(
                 f"the moment equations cannot be solved past t = {time:.6g} "
-                f"{drive.problem.batch.describe(sample)}. They blow up there, or turn "
+                f"{self._describe(member)}. They blow up there, or turn "
                 "thousands of times between two samples. Use another method, or add sample times."
             ) from None
         return torch.nn.functional.pad(step.y.permute(2, 0, 1), (0, z.shape[2] - y.shape[1]))
+
+    def _describe(self, member: int) -> str:
+        samples = self.drive.samples
+        return self.drive.problem.batch.describe(samples[member % len(samples)])
 
     def _same_side(self, before: Tensor, values: Tensor, times: Floats) -> Tensor:
         """Where f jumps, the derivatives would miss how the time of the crossing moves."""
@@ -239,7 +251,7 @@ class NonlinearLeg(Leg):
         for member in (now * before < 0).any(1).nonzero()[:1, 0].tolist():
             raise LimitError(
                 f"a mean crosses the kink of a min, max or abs at t = {times[member]:.6g} "
-                f"{drive.problem.batch.describe(drive.samples[member % len(drive.samples)])}, "
+                f"{self._describe(member)}, "
                 "where this method has no derivatives. Use ft.FSP(), or a smooth rate."
             )
         return now.where(now != 0, before)

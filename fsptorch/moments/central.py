@@ -7,6 +7,7 @@ With each rate expanded about the mean as Σ a_γ (x − μ)^γ,
 The LNA keeps, in each equation, only the terms of leading order in the size of the system.
 """
 
+import copy
 from collections.abc import Callable
 from functools import partial
 
@@ -99,6 +100,12 @@ class Central(Equations, NonlinearSystem):
         self.routine = None
         if problem.traces:
             self.routine = routine_of(problem.model, problem.free, self._of_one, self.size, True)
+
+    def with_floor(self, floor: float, watched: bool) -> "Central":
+        """With those settings in its gauge."""
+        other = copy.copy(self)
+        other.gauge = self.gauge._replace(floor=floor, watched=watched)
+        return other
 
     def _expansion(self, keys: list[tuple[int, Power]]) -> Program:
         """The coefficients a_γ of those channels, from the conditions and the means."""

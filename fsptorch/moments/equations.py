@@ -60,14 +60,21 @@ class Equations(System):
     def _observe(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """The cumulants, and for each variance the summed sizes of its terms."""
 
-    def observe(self, z: Tensor) -> Tensor:
-        """The cumulants, (n, power seen, column), without variances that are only noise."""
-        return self.denoised(*self._observe(z))
+    def observe(self, z: Tensor, scarce: bool = False) -> Tensor:
+        """The cumulants, (n, power seen, column), without variances that are only noise.
 
-    def denoised(self, cumulants: Tensor, gross: Tensor) -> Tensor:
+        With `scarce`, a faint variance stays if it is like its mean, as a rare species' is.
+        """
+        return self.denoised(*self._observe(z), scarce)
+
+    def denoised(self, cumulants: Tensor, gross: Tensor, scarce: bool = False) -> Tensor:
         """The same, from what `_observe` gives."""
-        cumulants[:, 1 : 1 + len(self.matrix), 0] += self._offsets
-        noise = cumulants[:, self.squares, 0].abs() <= _FAINT + _CANCELLED * gross
+        means, variances = cumulants[:, 1 : 1 + len(self.matrix), 0], cumulants[:, self.squares, 0]
+        noise = variances.abs() <= _FAINT + _CANCELLED * gross
+        if scarce and noise.any():
+            noise &= ~((1e-3 * means < variances) & (variances < 1e3 * means))
+        if self.channels.replaced:
+            means += self._offsets
         if not noise.any():
             return cumulants
         involves = self.like.new_tensor(

@@ -176,7 +176,7 @@ def _cumulants(
     """(*batch, time, power)."""
     tape = Tape(setup, [experiment])
     with torch.inference_mode(False):
-        solver = Solver(tape.problem, [experiment], matrix, order)
+        solver = Solver(tape.problem, [experiment], matrix, order, scarce=True)
         shape = len(setup.batch), 1, len(experiment.times), len(solver.equations.seen)
         result = tape.problem.batch.values.new_zeros(shape)
 
@@ -186,7 +186,7 @@ def _cumulants(
         solver.run(store, Listeners())
 
     def loss_of(slope: Tensor, *_: object) -> Loss:
-        return lambda time, z: (slope[:, time] * solver.equations.observe(z)[..., 0]).sum()
+        return lambda time, z: (slope[:, time] * solver.equations.observe(z, True)[..., 0]).sum()
 
     def forward(sensitive: Setup, slope: Tensor) -> tuple[Tensor, Tensor]:
         found, effect = slope.new_zeros(2, len(slope), len(sensitive.free))
@@ -197,7 +197,9 @@ def _cumulants(
             found[samples] = (slope[samples].flatten(1)[:, None] @ slopes)[:, 0]
             effect[samples] = (slopes.abs() / (z[..., :1].abs() + FLOOR)).amax(1)
 
-        Solver(sensitive, [experiment], matrix, order, thorough=True).run(weigh, Listeners())
+        Solver(sensitive, [experiment], matrix, order, thorough=True, scarce=True).run(
+            weigh, Listeners()
+        )
         return found, effect
 
     return solver, setup.batch.unflatten(tape.attach(result, solver.system, loss_of, forward)[:, 0])

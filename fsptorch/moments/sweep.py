@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fsptorch.dynamics.crew import Listeners
 from fsptorch.dynamics.drive import Drive
+from fsptorch.dynamics.nonlinear import RegrowthError
 from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.upstream import Upstream
 from fsptorch.engine.march import filled
@@ -21,16 +22,19 @@ from fsptorch.moments.central import Central
 from fsptorch.moments.channels import check_size
 from fsptorch.moments.closed import Cancellation
 from fsptorch.moments.derivation import Derivation
-from fsptorch.moments.equations import Equations
+from fsptorch.moments.equations import FLOOR, Equations
 from fsptorch.moments.method import MomentMethod
 from fsptorch.protocol.experiment import Experiment
 from fsptorch.protocol.tree import Stretch, Tree
+
+_LOWEST = 1e-250  # Of the floors.
 
 
 class Solver:
     """The cumulants of some observables, (observable, species), under some experiments.
 
-    Only a thorough one gives the derivatives of those above the second for certain.
+    Only a thorough one gives the derivatives of those above the second for certain. `scarce` is
+    as for `Equations.observe`.
     """
 
     def __init__(
@@ -40,6 +44,7 @@ class Solver:
         matrix: Ints,
         order: int,
         thorough: bool = False,
+        scarce: bool = False,
     ) -> None:
         assert isinstance(problem.method, MomentMethod)
         if any(time <= max(e.times) for time in problem.model.events for e in experiments):
@@ -47,7 +52,8 @@ class Solver:
         self.method, self.tree = problem.method, Tree(problem.model, experiments)
         check_size(comb(len(matrix) + order, order))
         self._matrix, self._order, self._thorough = matrix, order, thorough
-        derivation = Derivation.of(problem, matrix, order)
+        self._scarce, self._floor = scarce, FLOOR
+        self._derivation = derivation = Derivation.of(problem, matrix, order)
         self._channels = channels = derivation.channels
         if channels.unclosed and not (self.method.closure or self.method.linearised):
             raise UnsuitedError(
@@ -77,10 +83,7 @@ class Solver:
     def _derived(self, derivation: Derivation, problem: Setup) -> Equations:
         if self._linear:
             return derivation.closed(problem, self.tree.duration)
-        return derivation.central(problem)
-
-    def _central(self, problem: Setup) -> Central:
-        return Derivation.of(problem, self._matrix, self._order).central(problem)
+        return derivation.central(problem).with_floor(self._floor, False)
 
     @torch.no_grad()
     def run(self, store: Callable[[Ints, Tensor], None], listeners: Listeners) -> None:
@@ -116,17 +119,30 @@ class Solver:
     def _cumulants(self, samples: Ints) -> Tensor:
         try:
             if len(samples) * self.tree.breadth > 16 and self._halves:
-                low, high = (_Walk(half, self.tree, samples).run() for half in self._halves)
+                low, high = (self._walk(half, samples) for half in self._halves)
                 cumulants = torch.nn.functional.pad(high, (0, low.shape[3] - 1))
                 cumulants[:, :, : low.shape[2]] = low
                 return cumulants
-            return _Walk(self.equations, self.tree, samples).run()
+            return self._walk(self.equations, samples)
         except Cancellation as cancellation:
             narrow = cancellation.marked.reshape(len(samples), -1).any(1)
-            self._centred = self._centred or self._central(self.equations.problem)
-            parts = [_Walk(self._centred, self.tree, samples[narrow]).run()]
+            self._centred = self._centred or self._derivation.central(self.equations.problem)
+            parts = [self._walk(self._centred, samples[narrow])]
             parts += [self._cumulants(samples[~narrow])] if not narrow.all() else []
             return torch.cat(parts)[np.argsort(np.argsort(~narrow, kind="stable"))]
+
+    def _walk(self, equations: Equations, samples: Ints, floor: float = FLOOR) -> Tensor:
+        """With a floor as low as any regrowth needs. The adjoint pass gets the lowest."""
+        if isinstance(equations, Central):
+            equations = equations.with_floor(floor, True)
+        try:
+            found = _Walk(equations, self.tree, samples, self._scarce).run()
+        except RegrowthError:
+            if floor == _LOWEST:
+                raise
+            return self._walk(equations, samples, max(1e-6 * floor**2, _LOWEST))
+        self._floor = min(self._floor, floor)
+        return found
 
 
 @dataclass(frozen=True)
@@ -136,6 +152,7 @@ class _Walk:
     equations: Equations
     tree: Tree
     samples: Ints
+    scarce: bool
     upstreams: dict[Experiment, Upstream] = field(default_factory=dict)
 
     def run(self) -> Tensor:
@@ -175,7 +192,7 @@ class _Walk:
             ]
             if stretch.readings:
                 read = z[:, times.searchsorted(list(stretch.readings))].flatten(0, 1)
-                found = equations.observe(read).unflatten(0, (count, -1))
+                found = equations.observe(read, self.scarce).unflatten(0, (count, -1))
                 equations.check(read, found[..., 0], self.samples, list(stretch.readings))
                 result[:, list(stretch.readings.values())] = found
         return children

@@ -248,3 +248,33 @@ def test_errors_do_not_pile_up_over_sixty_turns_of_predator_and_prey():
     found = ft.solve(model, ft.Experiment(times), method=ft.LNA())
     for name, row in ("X", 2), ("Y", 5):
         np.testing.assert_allclose(found.variance(name).sqrt(), exact[row] ** 0.5, rtol=1e-5)
+
+
+def assert_promised(found, mean, variance):
+    np.testing.assert_allclose(found.mean("X"), mean, 1e-5, 1e-9)
+    np.testing.assert_allclose(found.variance("X").sqrt(), variance**0.5, 1e-5, 1e-9)
+
+
+@pytest.mark.parametrize("decay", ["X", "X + 0 * X^2"], ids=["linear", "nonlinear"])
+@pytest.mark.parametrize(("start", "leak"), [(1e4, 0), (0, 1e-13), (0, 1e-16)])
+def test_a_species_that_is_almost_absent(decay, start, leak):
+    model = ft.Model([f" -> X; {leak}", f"X -> ; {decay}"], initial={"X": start})
+    times = np.array([1, 5, 30, 38, 42, 46, 50])
+    left, made = np.exp(-times), -leak * np.expm1(-times)
+    found = ft.solve(model, ft.Experiment(times), method=ft.LNA())
+    assert_promised(found, start * left + made, start * left * (1 - left) + made)
+
+
+@pytest.mark.parametrize("days", [40, 100])
+def test_a_mean_that_regrows_from_almost_nothing(days, route):
+    """The vanishing term makes the equations nonlinear, and leaves a birth and death process."""
+    reactions = ["X -> 2 X; b * X", "X -> ; 2 * u * X + 0 * X^2"]
+    model = ft.Model(reactions, {"b": 1}, inputs={"u": 0}, initial={"X": 100})
+    experiment = ft.Experiment([2 * days], inputs={"u": ft.Steps({0: 1, days: 0})})
+    b = torch.tensor(1.0, dtype=torch.float64, requires_grad=days == 40)
+    found = ft.solve(model, experiment, {"b": b}, method=ft.LNA())
+    assert found.mean("X").item() == pytest.approx(100, rel=1e-5)
+    assert found.variance("X").item() == pytest.approx(400 * np.expm1(days), rel=2e-5)
+    if b.requires_grad:
+        found.mean("X").sum().backward()
+        assert float(b.grad) == pytest.approx(200 * days, rel=1e-5)

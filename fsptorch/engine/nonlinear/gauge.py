@@ -18,9 +18,11 @@ class Gauge(NamedTuple):
     Attributes:
         squares: (variable,), the row of each variance.
         exponents: (row, variable).
-        floor: A variance counts as at least this.
+        floor: A smaller moment is held to the accuracy of one of this size, or a variance to
+            what its root needs.
         tolerance: The share of that size which one of a few steps may be off.
         first: The share of the tolerance that the first steps get.
+        watched: Whether to look for a regrowth.
     """
 
     squares: Ints
@@ -28,6 +30,7 @@ class Gauge(NamedTuple):
     floor: float
     tolerance: float
     first: float
+    watched: bool = False
 
 
 @register_jitable
@@ -39,11 +42,34 @@ def allowed(gauge: Gauge, steps: int) -> float:
 @compiled
 def deviations(gauge: Gauge, values: Floats) -> Floats:
     """What is added to each row's own size; both are (row, member)."""
-    found = np.ones(values.shape)
+    found, deviation = np.ones(values.shape), np.empty(values.shape[1])
+    # A rate such as N − X is rounded in proportion to the mean, however small the variance.
+    rounding = 1e-16 / allowed(gauge, 0)
     for i, square in enumerate(gauge.squares):
-        deviation = np.sqrt(np.maximum(np.abs(values[square]), gauge.floor))
+        for m in range(len(deviation)):
+            variance = abs(values[square, m])
+            least = min(1e-2 * np.sqrt(variance) + 1e-4 * gauge.floor, gauge.floor)
+            deviation[m] = np.sqrt(max(variance, least + rounding * abs(values[1 + i, m])))
         for row in range(len(found)):
             for _ in range(gauge.exponents[row, i]):
                 for m in range(len(deviation)):
                     found[row, m] *= deviation[m]
-    return found + gauge.floor
+    for row in range(len(found)):
+        if gauge.exponents[row].sum() > 2:
+            found[row] += gauge.floor
+    return found
+
+
+@compiled
+def regrown(gauge: Gauge, y: Floats) -> int:
+    """A member in which a mean has regrown from below the floor, or −1; y is (row, column, member).
+
+    That magnifies the absolute error which was allowed there. It magnifies the noise too: after a
+    trough at m₀, the variance is about m² / m₀.
+    """
+    for i, square in enumerate(gauge.squares):
+        for m in range(y.shape[2] if gauge.watched and square else 0):
+            mean, variance = abs(y[1 + i, 0, m]), abs(y[square, 0, m])
+            if variance > 100 * mean + 10 * mean * (mean / gauge.floor) + 1e-3 * gauge.floor:
+                return m
+    return -1

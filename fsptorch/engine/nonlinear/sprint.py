@@ -5,7 +5,7 @@ import numpy as np
 from fsptorch.engine.compiled import compiled
 from fsptorch.engine.nonlinear.control import GROWTH, following, judge, magnitude, toward
 from fsptorch.engine.nonlinear.dormand_prince import tableau
-from fsptorch.engine.nonlinear.gauge import Gauge, allowed, deviations
+from fsptorch.engine.nonlinear.gauge import Gauge, allowed, deviations, regrown
 from fsptorch.engine.operator import Floats
 from fsptorch.engine.scalar.listing import Listing
 from fsptorch.engine.scalar.stages import forward
@@ -20,7 +20,7 @@ _STEADY_STEPS = 5000  # and these more in proportion to the progress.
 def sprint(
     f: Listing, y: Floats, fixed: Floats, spans: Floats, gauge: Gauge, kinked: bool
 ) -> Floats | None:
-    """y after each span of time; None if it takes so many steps that implicit ones may pay.
+    """The y after each span of time; None after a regrowth, or if implicit steps may pay.
 
     Args:
         f: Of a `Routine`.
@@ -85,6 +85,8 @@ def _run(
             most = _MOST_STEPS + stop[n] + _STEADY_STEPS * passed[n] / whole[member[n]]
             if left[n] and turns[n] > most:
                 return False
+        if regrown(gauge, y) >= 0:
+            return False
         if not left.any():
             return True
         out[:] = 0
