@@ -53,6 +53,10 @@ class NonlinearSystem(System):
     def sides(self, conditions: Conditions, values: Tensor) -> Tensor:
         """(member, kink), the side on which those are of each kink that makes f jump."""
 
+    @abstractmethod
+    def ties(self) -> Tensor:
+        """(row, row): for each row that others fix, a sum that never changes, with 1 for itself."""
+
     def scale(self, z: Tensor) -> Tensor:
         """(member, row), the size by which each row's error is judged."""
         values = z[..., 0].numpy(force=True).T.copy()
@@ -67,9 +71,12 @@ class NonlinearSystem(System):
         return lambda z: from_rows(field(as_rows(z, len(self.problem.free))), z.shape[2])
 
     def settle(self, drive: Drive, start: Tensor) -> Tensor:
-        """The limit of z at the drive's beginning, by ever longer implicit Euler steps."""
-        members, size = np.arange(len(start)), start.shape[1]
-        field = self._in_columns(drive.at(members, drive.spans[:, 0]))
+        """The limit of z at the drive's beginning, by ever longer implicit Euler steps.
+
+        A tie takes the place of its row's equation, or a long step would pile up rounding in it.
+        """
+        members, size, ties = np.arange(len(start)), start.shape[1], self.ties()
+        field, loose = self._in_columns(drive.at(members, drive.spans[:, 0])), ~ties.any(1, True)
         with torch.no_grad():
             copies = self._in_columns(
                 drive.at(members.repeat(size), drive.spans[:, 0].repeat(size))
@@ -86,7 +93,8 @@ class NonlinearSystem(System):
                 fastest = torch.cat([jacobian, slope], 2).abs().amax((1, 2)).clamp_min(1e-30)
                 wait = wait.minimum((1e10 if turn else 0.1) / fastest)
                 system = identity / wait[:, None, None] - jacobian
-                step = _implicit(system, slope, wait, fastest)
+                system = system.where(loose, ties * unit.mT / unit * fastest[:, None, None])
+                step = _implicit(system, slope, loose, wait, fastest)
                 change = step[..., 0].abs().amax(1).nan_to_num(torch.inf)
                 # A step that turns the determinant would run against an unstable direction.
                 good = (change < 0.5) & (torch.linalg.slogdet(system).sign > 0)
@@ -102,11 +110,12 @@ class NonlinearSystem(System):
             raise LimitError(
                 "there is no stationary start: the moment equations find no stable point of rest "
                 f"{self.problem.batch.describe(drive.samples[member])}. "
-                "Start from other counts, or use the FSP."
+                "Start from other counts, replace any very fast reactions by their equilibrium, "
+                "or use the FSP."
             )
         z = z + (start - start.detach())
         for _ in range(8 * torch.is_grad_enabled()):  # The gradient comes to rest as z did.
-            z = z + unit * _implicit(system, field(z) / unit, wait, fastest)
+            z = z + unit * _implicit(system, field(z) / unit, loose, wait, fastest)
         return z
 
     def leg(self, drive: Drive) -> "NonlinearLeg":
@@ -114,10 +123,12 @@ class NonlinearSystem(System):
         return NonlinearLeg(drive, self)
 
 
-def _implicit(system: Tensor, slope: Tensor, wait: Tensor, fastest: Tensor) -> Tensor:
-    """The step, less the rounding that a long wait piles up in conserved totals."""
-    step = torch.linalg.solve_ex(system, slope).result
-    drift = torch.linalg.solve_ex(system, step).result / wait[:, None, None]
+def _implicit(
+    system: Tensor, slope: Tensor, loose: Tensor, wait: Tensor, fastest: Tensor
+) -> Tensor:
+    """The step, less the rounding that a long wait piles up in totals that have no tie."""
+    step = torch.linalg.solve_ex(system, slope * loose).result
+    drift = torch.linalg.solve_ex(system, step * loose).result / wait[:, None, None]
     rounding = drift.detach().abs().amax(1, True) < 1e-14 * (wait * fastest)[:, None, None]
     return step - drift.where(rounding, 0)
 

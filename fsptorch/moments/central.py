@@ -28,9 +28,19 @@ from fsptorch.engine.nonlinear.stages import Field
 from fsptorch.engine.operator import Ints
 from fsptorch.moments.channels import Channels, check_size
 from fsptorch.moments.closure import Lognormal, Normal
+from fsptorch.moments.conservation import substitutes
 from fsptorch.moments.equations import FLOOR, Equations
 from fsptorch.moments.method import MomentMethod
-from fsptorch.moments.monomials import Basis, Power, Products, as_matrix, divisors, minus, plus
+from fsptorch.moments.monomials import (
+    Basis,
+    Power,
+    Products,
+    as_matrix,
+    divisors,
+    expansion,
+    minus,
+    plus,
+)
 from fsptorch.moments.program import Later, Program
 from fsptorch.moments.taylor import Value
 
@@ -178,6 +188,20 @@ class Central(Equations, NonlinearSystem):
             model.evaluate([reaction.propensity for reaction in model.reactions], scope)
         parts = [part for part, kind, _ in watch.parts if kind == KINK and part.shape[1] == 2]
         return torch.cat([0 * scope["t"], *(part[:, :1].sign() for part in parts)], 1)
+
+    def ties(self) -> Tensor:
+        """Those of conserved totals. The lognormal closure keeps only their means."""
+        model, rows = self.problem.model, list(self._basis)[: self.size]
+        matrix, ties = np.eye(len(model.variables)), np.zeros((self.size, self.size))
+        species = [i for i in self.channels.followed if i < len(model.species)]
+        for i, (_, weights) in substitutes(model, species).items():
+            matrix[i, i], matrix[i, list(weights)] = 0, list(weights.values())
+        for row, alpha in enumerate(rows):
+            terms, kept = expansion(matrix, alpha), not isinstance(self._closure, Lognormal)
+            if (kept or sum(alpha) == 1) and terms.keys() <= self._basis.keys():
+                ties[row, [self._basis[beta] for beta in terms]] -= list(terms.values())
+                ties[row, row] += 1
+        return self.like.new_tensor(ties)
 
     def _flawed(self, z: Tensor) -> Tensor | bool:
         rows = np.append(np.arange(1 + len(self.gauge.squares)), self.gauge.squares)

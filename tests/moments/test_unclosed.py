@@ -207,13 +207,17 @@ def test_a_stiff_gene_comes_to_rest_and_a_saddle_does_not():
         ft.stationary(ft.Model(even), method=ft.LNA())
 
 
-def test_rounding_in_a_conserved_total_does_not_keep_it_from_rest():
-    reactions = ["G -> H; a * G * P", "H -> G; 300 * H", " -> P; 10 * G", "P -> ; 0.005 * P"]
-    model = ft.Model(reactions, {"a": 1}, initial={"G": 1})
-    for a in np.geomspace(1, 100, 11):
-        found, half = ft.stationary(model, {"a": a}, method=ft.LNA()), 150 / a
-        assert float(found.mean("G + H")) == pytest.approx(1, rel=1e-8)
-        assert float(found.mean("P")) == pytest.approx(np.sqrt(half**2 + 4000 * half) - half, 1e-7)
+@pytest.mark.parametrize("fast", [10, 1e3, 1e8])
+def test_rounding_in_a_conserved_total_does_not_move_the_point_of_rest(fast):
+    """A variance in the total would reach the protein's magnified by 1e10."""
+    reactions = ["G -> H; f * G * P / 1e6", "H -> G; f * H", " -> P; 1e3 * G", "P -> ; P / 100"]
+    model, mean = ft.Model(reactions, {"f": fast}, initial={"G": 1}), 5e5 * (np.sqrt(1.4) - 1)
+    off, on = 1 + mean / 1e6, mean / 1e5
+    lyapunov = [[off, on / 1e6, 0], [1e3 / fast, -off - 0.01 / fast, -on / 1e6], [0, -1e3, 0.01]]
+    variance = np.linalg.solve(lyapunov, [1 - on, 0, 1e3 * on])[2]
+    found = ft.stationary(model, method=ft.LNA())
+    assert float(found.mean("P")) == pytest.approx(mean, rel=1e-6)
+    assert float(found.variance("P")) == pytest.approx(variance, rel=1e-6)
 
 
 def test_a_member_is_as_accurate_in_a_batch_as_alone():
