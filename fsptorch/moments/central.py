@@ -26,6 +26,7 @@ from fsptorch.engine.duals import as_columns, as_duals, as_rows
 from fsptorch.engine.nonlinear.gauge import Gauge
 from fsptorch.engine.nonlinear.stages import Field
 from fsptorch.engine.operator import Ints
+from fsptorch.engine.scalar.terms import Term
 from fsptorch.moments.channels import Channels, check_size
 from fsptorch.moments.closure import Lognormal, Normal
 from fsptorch.moments.conservation import substitutes
@@ -41,7 +42,7 @@ from fsptorch.moments.monomials import (
     minus,
     plus,
 )
-from fsptorch.moments.program import Later, Program
+from fsptorch.moments.program import Program
 from fsptorch.moments.taylor import Value
 
 _SENSITIVE = 0.02  # A Fisher matrix's weakest directions rest on small differences of derivatives.
@@ -120,13 +121,13 @@ class Central(Equations, NonlinearSystem):
     def _expansion(self, keys: list[tuple[int, Power]]) -> Program:
         """The coefficients a_γ of those channels, from the conditions and the means."""
         model, free, channels = self.problem.model, self.problem.free, self.channels
-        given = {name: Later() for name in [*model.parameters, *model.inputs, *model.odes, "t"]}
+        given = {name: Term() for name in [*model.parameters, *model.inputs, *model.odes, "t"]}
         scope: dict[str, Value] = dict(given)
         for name in [*free, *model.odes] if free else ():  # These are duals.
             scope[name] = {channels.one: given[name]}
-        means = {i: Later(moves=True) for i in channels.followed}
+        means = {i: Term() for i in channels.followed}
         # A mean may dip below zero, as a dimer's does while A (A − 1) is negative.
-        lifted = {i: Later(_lifted, mean) for i, mean in means.items()}
+        lifted = {i: Term(_lifted, mean) for i, mean in means.items()}
         rates = []
         for c, whole, degree in zip(channels, self._whole, self._degrees, strict=True):
             centre = lifted if not whole and has_branches(model, [c.rate]) else means

@@ -1,6 +1,6 @@
 """Evaluate an expression on polynomials, which yields its coefficients or its Taylor series.
 
-A polynomial is a dictionary from powers to tensors, which may be duals, or be known only `Later`.
+A polynomial is a dictionary from powers to tensors, which may be duals, or to terms for those.
 A term is never left out for being zero, so the powers depend on the expression alone.
 """
 
@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from fsptorch.engine import duals
+from fsptorch.engine.scalar.terms import Term
 from fsptorch.moments.monomials import Power, plus
-from fsptorch.moments.program import Later, call
+from fsptorch.moments.program import call
 
 Polynomial = dict[Power, Any]
-Value = Polynomial | Tensor | Later
+Value = Polynomial | Tensor | Term
 _HIGHEST = 12  # A higher power counts as no polynomial.
 
 
@@ -59,7 +60,7 @@ class Arithmetic:
             case operator.mul:
                 return self.multiply(a, self.lift(b))
             case operator.truediv if self._constant(b):
-                return {k: v / self.lift(b)[self.one] for k, v in a.items()}
+                return {k: v * (1 / self.lift(b)[self.one]) for k, v in a.items()}
             case operator.pow if _whole(b):
                 return reduce(self.multiply, [a] * int(b))
         if self.degree is None and not all(map(self._constant, values)):
@@ -109,7 +110,7 @@ class Arithmetic:
             if n == 1 and slopes and not whole:
                 # Within a molecule of a branch point the series diverges, so it is faded out.
                 nearness = sum(slopes) * inverse * inverse
-                inverse = inverse / (1 + nearness * nearness / 4)
+                inverse = inverse / (1 + nearness * nearness * 0.25)
             coefficient = coefficient * inverse * ((exponent - n) / (n + 1))
             result = self.add(result, {k: coefficient * v for k, v in term.items()})
             term = self.multiply(term, rest) if n + 1 < (self.degree or 0) else {}

@@ -1,6 +1,6 @@
 """Terms in the form that the interpreter runs."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -48,9 +48,11 @@ class Listing(NamedTuple):
         rows = np.array([(op, own, *reads) for (op, *reads), own in made.items()], np.int64)
         rows, outputs = rows.reshape(-1, 5), np.array([number[each] for each in results], np.int64)
         later = np.isin(rows[:, 1], list(moves))
-        place = _registers(given, rows[~later], rows[later], outputs)
+        first, code, place = rows[~later], rows[later], np.arange(given + len(rows))
+        place[first[:, 1]] = given + np.arange(len(first))
+        steps = {own: reads for own, *reads in code[:, 1:].tolist()}
+        place[code[:, 1]] = [*allocate(steps, given + len(first), {*outputs.tolist()}).values()]
         readers = np.bincount(np.append(rows[:, 2:], outputs), minlength=len(place))
-        first, code = rows[~later], rows[later]
         sums, own = code[:, 0] == Op.CHAIN, code[:-1, 1]
         carried = sums[:-1] & sums[1:] & (code[1:, 4] == own) & (readers[own] == 1)
         first[:, 1:], code[:, 1:] = place[first[:, 1:]], place[code[:, 1:]]
@@ -59,14 +61,16 @@ class Listing(NamedTuple):
         return cls(first, code, np.array(constants, float), place[outputs], size)
 
 
-def _registers(given: int, first: Ints, code: Ints, results: Ints) -> Ints:
-    """That of each value. One that is read no more is used again, which keeps them all in cache."""
-    place = np.arange(given + len(first) + len(code))
-    place[first[:, 1]] = given + np.arange(len(first))
-    rows, fresh, free = code[:, 1:].tolist(), count(given + len(first)), list[int]()
-    last = {read: own for own, *reads in rows for read in reads}
-    passing = {*code[:, 1].tolist()} - {*results.tolist()}
-    for own, *reads in rows:
+def allocate(
+    steps: Mapping[int, Sequence[int]], first: int, kept: Container[int] = ()
+) -> dict[int, int]:
+    """A register for each value, from that one on, given the values that each reads.
+
+    One that is not kept is used again once it is read no more, so that all stay in cache.
+    """
+    place, fresh, free = dict[int, int](), count(first), list[int]()
+    last = {read: own for own, reads in steps.items() for read in reads if read not in kept}
+    for own, reads in steps.items():
         place[own] = free.pop() if free else next(fresh)
-        free += [place[read] for read in set(reads) if read in passing and last[read] == own]
+        free += [place[read] for read in set(reads) if read in place and last.get(read) == own]
     return place

@@ -45,16 +45,19 @@ class Op(IntEnum):
 
 
 class Term:
-    """An operation on other terms and on numbers, or without one an input."""
+    """An operation on other terms and on numbers, or without one an input.
 
-    def __init__(self, op: Op | None = None, *arguments: "Scalar") -> None:
+    In a graph that torch runs, the operation may be any function, and the numbers tensors.
+    """
+
+    def __init__(self, op: Op | Callable[..., Any] | None = None, *arguments: "Scalar") -> None:
         self.op, self.arguments, self.serial = op, arguments, next(_SERIAL)
 
     def __add__(self, other: "Scalar") -> "Scalar":
-        return self if other == 0 else Term(Op.ADD, self, other)
+        return self if _is(other, 0) else Term(Op.ADD, self, other)
 
     def __sub__(self, other: "Scalar") -> "Scalar":
-        return self if other == 0 else 0.0 if other is self else Term(Op.SUB, self, other)
+        return self if _is(other, 0) else 0.0 if other is self else Term(Op.SUB, self, other)
 
     def __rsub__(self, other: float) -> "Scalar":
         return Term(Op.SUB, other, self)
@@ -66,10 +69,10 @@ class Term:
         return self
 
     def __mul__(self, other: "Scalar") -> "Scalar":
-        return self if other == 1 else 0.0 if other == 0 else Term(Op.MUL, self, other)
+        return self if _is(other, 1) else 0.0 if _is(other, 0) else Term(Op.MUL, self, other)
 
     def __truediv__(self, other: "Scalar") -> "Scalar":
-        return self if other == 1 else Term(Op.TRUEDIV, self, other)
+        return self if _is(other, 1) else Term(Op.TRUEDIV, self, other)
 
     def __rtruediv__(self, other: float) -> "Scalar":
         return Term(Op.TRUEDIV, other, self)
@@ -93,6 +96,11 @@ class Term:
 
 
 Scalar = Term | float
+
+
+def _is(value: Scalar, number: float) -> bool:
+    """A tensor never is, since it may ask for a gradient."""
+    return isinstance(value, float | int) and value == number
 
 
 def chained(a: Scalar, b: Scalar, c: Scalar = 0.0) -> Scalar:
@@ -126,7 +134,7 @@ def _of_power(y: Term, x: Scalar, n: Scalar) -> tuple[Scalar, Scalar]:
     return chained(n, lower), chained(y, Term(Op.LOG, x))
 
 
-_PARTIALS: dict[Op | None, Callable[..., Sequence[Any]]] = {
+_PARTIALS: dict[Any, Callable[..., Sequence[Any]]] = {
     Op.ADD: lambda y, a, b: (1.0, 1.0),
     Op.SUB: lambda y, a, b: (1.0, -1.0),
     Op.MUL: lambda y, a, b: (b, a),
