@@ -183,8 +183,9 @@ class NonlinearLeg(Leg):
 
         fixed = drive.at(np.arange(len(z)), drive.spans[:, 0]).inputs(1).numpy(force=True)[0]
         y, spans = z.numpy()[..., :columns].transpose(1, 2, 0), np.diff(times, 1, 1, times[:, :1]).T
-        arrays = map(np.ascontiguousarray, (y, fixed, spans))
-        if (found := sprint(system.routine.forward, *arrays, system.gauge, system.kinked)) is None:
+        y, fixed, spans = map(np.ascontiguousarray, (y, fixed, spans))
+        found = sprint(system.routine.forward, y, fixed, spans, system.gauge, system.kinked)
+        if found is None:
             return None
         path = np.zeros((*times.shape, *z.shape[1:]))
         path[..., :columns] = found.transpose(3, 0, 1, 2)

@@ -11,7 +11,7 @@ the formula for Gaussian data.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import product
 
 import numpy as np
@@ -25,6 +25,7 @@ from fsptorch.dynamics.setup import Setup
 from fsptorch.engine.operator import Ints
 from fsptorch.engine.pivots import whiten
 from fsptorch.model.batch import Batch
+from fsptorch.model.network import Model
 from fsptorch.moments.conservation import independent
 from fsptorch.moments.method import MomentMethod, SampleMoments
 from fsptorch.moments.monomials import power, up_to
@@ -92,6 +93,15 @@ def places_of(count: int, order: int) -> Ints:
     return np.array([number[power(count, *each)] for each in product(range(count), repeat=order)])
 
 
+@lru_cache(maxsize=8)
+def _matrix(model: Model, view: View) -> Ints:
+    matrix = readout(view, model.species)
+    if any(view.chains):  # A detector's noise unties its observable.
+        return matrix
+    rows = independent(model, matrix)
+    return matrix[rows if len(rows) else [0]]
+
+
 @dataclass(frozen=True)
 class Statistics:
     """Those of one way of observing.
@@ -109,11 +119,9 @@ class Statistics:
     def of(cls, setup: Setup, view: View) -> "Statistics":
         """For that setup's method."""
         assert isinstance(setup.method, MomentMethod)
-        matrix = readout(view, setup.model.species)
-        if not any(view.chains):  # A detector's noise unties its observable.
-            rows = independent(setup.model, matrix)
-            matrix = matrix[rows if len(rows) else [0]]
-        return cls(matrix, Detection(view, setup.batch, setup.free), setup.method)
+        return cls(
+            _matrix(setup.model, view), Detection(view, setup.batch, setup.free), setup.method
+        )
 
     def __call__(self, cumulants: Tensor, samples: Ints | slice) -> tuple[Tensor, Tensor]:
         """F from the cumulants, (sample · n, power, column); and how far C is from a covariance."""
@@ -141,20 +149,18 @@ def per_cell(
     if not (isinstance(method, SampleMoments) and method.means_only):
         i, j = np.tri(count).T.nonzero()
         pairs = (white[:, i, :, None] * white[:, j, None, :]).flatten(2)
-        present = white.detach().any(2)
-        noise = (present[:, i] * present[:, j] * means.new_tensor(1.0 + (i == j))).diag_embed()
-        rest = pairs @ second[..., 1:]
+        rest, noise = pairs @ second[..., 1:], means.new_tensor(1.0 + (i == j))
         if order > 2:
             third, fourth = (
                 cumulants[..., 0].gather(1, each.expand(n, -1)).view(n, count**2, -1)
                 for each in places[2:]
             )
-            third, noise = pairs @ third @ white.mT, noise + pairs @ fourth @ pairs.mT
-            scale = noise.diagonal(dim1=1, dim2=2).clamp_min(1)
+            noise = (pairs.detach().any(2) * noise).diag_embed() + pairs @ fourth @ pairs.mT
+            third, scale = pairs @ third @ white.mT, noise.diagonal(dim1=1, dim2=2).clamp_min(1)
             # Only what the means do not already tell.
-            noise, rest = noise - third @ third.mT, rest - third @ slopes
+            rest, left = whiten(noise - third @ third.mT, rest - third @ slopes, scale, _DEPENDENT)
+            flaw = flaw.maximum(left)
         else:
-            scale = torch.ones_like(noise[..., 0])
-        rest, left = whiten(noise, rest, scale, _DEPENDENT)
-        slopes, flaw = torch.cat([slopes, rest], 1), flaw.maximum(left)
+            rest = rest * noise[:, None].rsqrt()
+        slopes = torch.cat([slopes, rest], 1)
     return slopes.mT @ slopes, flaw

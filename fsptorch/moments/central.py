@@ -85,6 +85,8 @@ class Central(Equations, NonlinearSystem):
         self.size = int((basis.degrees <= self._order).sum())
         self._closure = (Lognormal if method.closure == "lognormal" else Normal)(basis, self._order)
         self._view = self.like.new_tensor(as_matrix(self.views, basis))
+        # In a conserved total, the rounding from when the counts varied never fades.
+        self._gross = (self._view[self.squares] + _PAST * self._view[1 : 1 + len(matrix)]).T
         squares = (plus(channels.units[i], channels.units[i]) for i in channels.followed)
         self.gauge = Gauge(
             np.array([basis.get(alpha, 0) for alpha in squares], np.int64),
@@ -218,11 +220,11 @@ class Central(Equations, NonlinearSystem):
         return self.settle(drive.resting(), z) if self.problem.model.stationary else z
 
     def _observe(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        if self.seen.degrees[-1] <= min(self._order, 3):  # Those cumulants are central moments.
+            return self._view[:, : self.size] @ z, z[..., 0].abs() @ self._gross[: self.size]
         moments = self._extended(as_rows(z, len(self.problem.free))).movedim(0, -1)
         found = self.seen.cumulants(moments @ self._view.T.to(moments.dtype), central=True)
-        # In a conserved total, the rounding from when the counts varied never fades.
-        views = self._view[self.squares] + _PAST * self._view[1 : 1 + len(self.squares)]
-        return as_columns(found, z.shape[2]), moments[0].real.abs() @ views.T
+        return as_columns(found, z.shape[2]), moments[0].real.abs() @ self._gross
 
 
 def _lifted(mean: Tensor) -> Tensor:

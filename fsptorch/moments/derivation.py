@@ -1,7 +1,7 @@
 """Moment equations depend on no parameter's value, so those of the latest models are kept."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import TypeVar
 
@@ -22,7 +22,7 @@ _Kind = TypeVar("_Kind", bound=Equations)
 _MOST_KEPT = 500  # Linear equations, whose memory grows as the square.
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Derivation:
     """All that the equations for some observables' cumulants, up to an order, depend on."""
 
@@ -32,6 +32,7 @@ class Derivation:
     device: torch.device
     observed: tuple[tuple[int, ...], ...]
     order: int
+    _small: Closed | None = field(default=None, init=False, compare=False)
 
     @classmethod
     def of(cls, problem: Setup, matrix: Ints, order: int) -> "Derivation":
@@ -50,17 +51,16 @@ class Derivation:
 
     def closed(self, problem: Setup, duration: float) -> Closed:
         """The linear equations at that problem's parameters, to run at most that long."""
-        equations = _at(self._closed, problem)
+        derived = self._small or self._closed()
+        self._small = derived if derived.size <= _MOST_KEPT else None
+        equations = _at(derived, problem)
         equations.duration = duration
-        if equations.size > _MOST_KEPT:
-            vars(self).pop("_closed", None)
         return equations
 
     def central(self, problem: Setup) -> Central:
         """The nonlinear ones."""
         return _at(self._central, problem)
 
-    @cached_property
     @torch.inference_mode(False)
     def _closed(self) -> Closed:
         return Closed(self._blank, self.channels, np.array(self.observed), self.order)

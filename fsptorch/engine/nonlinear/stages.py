@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from fsptorch.engine.duals import as_columns, as_duals
-from fsptorch.engine.operator import Floats, Ints
+from fsptorch.engine.operator import Floats
 from fsptorch.engine.scalar.routine import Routine
-from fsptorch.engine.threads import share
+from fsptorch.engine.threads import in_ranges
 
 Field = Callable[[Tensor], Tensor]  # dy/dt from y, both as duals, (row, direction, member).
 Stages = Callable[[Tensor, Floats, Floats], Tensor]  # The outputs, from y, each stage's u, weights.
-_BLOCK = 64  # Members that stay on one thread.
 
 
 @dataclass(frozen=True)
@@ -75,21 +74,17 @@ class CompiledStages:
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(y: Tensor, fixed: Tensor, routine: Routine, weights: Floats) -> Tensor:
-        from fsptorch.engine.scalar.stages import forward  # Only nonlinear ODEs load it.
+        from fsptorch.engine.scalar.stages import LANES, forward  # Only nonlinear ODEs load it.
 
         f, members = routine.forward, y.shape[2]
         out = np.zeros((len(weights) - weights.shape[1] + 1, *y.shape))
         arrays = _flat(_array(y)), _array(fixed), _flat(out)
 
-        def work(blocks: Ints) -> None:
-            forward(
-                f, weights, *arrays, _BLOCK * blocks[0], min(_BLOCK * blocks[-1] + _BLOCK, members)
-            )
+        def work(begin: int, end: int) -> None:
+            forward(f, weights, *arrays, LANES * begin, min(LANES * end, members))
 
-        if members <= _BLOCK:
-            forward(f, weights, *arrays, 0, members)
-        else:  # An instruction for one member costs about a thirtieth of a row in a product.
-            share(work, np.full(-(-members // _BLOCK), _BLOCK * len(weights) * len(f.code) / 30))
+        # An instruction for one member costs about a thirtieth of a row in a product.
+        in_ranges(work, -(-members // LANES), LANES * len(weights) * len(f.code) / 30)
         return torch.from_numpy(out)
 
     @staticmethod
