@@ -181,7 +181,7 @@ class NonlinearLeg(Leg):
             return None
         from fsptorch.engine.nonlinear.sprint import sprint  # Only nonlinear ODEs load it.
 
-        fixed = drive.at(np.arange(len(z)), drive.spans[:, 0]).inputs(1).numpy(force=True)[0]
+        fixed = drive.at(np.arange(len(z)), drive.spans[:, 0]).inputs(1).numpy(force=True)
         y, spans = z.numpy()[..., :columns].transpose(1, 2, 0), np.diff(times, 1, 1, times[:, :1]).T
         y, fixed, spans = map(np.ascontiguousarray, (y, fixed, spans))
         found = sprint(system.routine.forward, y, fixed, spans, system.gauge, system.kinked)
@@ -226,11 +226,13 @@ class NonlinearLeg(Leg):
         )
         first = stride.pace / longest if stride.pace < np.inf else 0.01
         y = z[..., : 1 + len(system.problem.free)].permute(1, 2, 0)
+        after = np.ascontiguousarray(y.numpy(force=True))
         derived = system.kinked and (z.requires_grad or system.problem.free)
         side = system.sides(drive.at(members, begin + margin), y[:, 0]) if derived else None
         try:
             for n, step in enumerate(solver.steps(y, first)):
-                if (member := regrown(system.gauge, step.y.numpy(force=True))) >= 0:
+                before, after = after, step.y.numpy(force=True)
+                if (member := regrown(system.gauge, before, after)) >= 0:
                     raise RegrowthError(
                         f"a mean regrows from a level too low to follow {self._describe(member)}. "
                         "Give it a small constant source, or use ft.FSP()."

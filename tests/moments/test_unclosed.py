@@ -282,3 +282,12 @@ def test_a_mean_that_regrows_from_almost_nothing(days, route):
     if b.requires_grad:
         found.mean("X").sum().backward()
         assert float(b.grad) == pytest.approx(200 * days, rel=1e-5)
+
+
+def test_members_of_very_different_pace_take_turns_in_the_lanes():
+    rate = np.random.default_rng(0).permutation(np.geomspace(0.01, 30, 600))[:, None]
+    model = ft.Model(["X -> ; g * u * X + 0 * X^2"], {"g": 1}, inputs={"u": 1}, initial={"X": 50})
+    experiment = ft.Experiment([0, 1, 3, 4], inputs={"u": ft.Steps({2: 0.5})})
+    found = ft.solve(model, experiment, {"g": rate[:, 0]}, method=ft.LNA())
+    left = np.exp(-rate * [0, 1, 2.5, 3])
+    assert_promised(found, 50 * left, 50 * left * (1 - left))

@@ -55,21 +55,24 @@ def deviations(gauge: Gauge, values: Floats) -> Floats:
                 for m in range(len(deviation)):
                     found[row, m] *= deviation[m]
     for row in range(len(found)):
-        if gauge.exponents[row].sum() > 2:
-            found[row] += gauge.floor
+        for m in range(len(deviation) if gauge.exponents[row].sum() > 2 else 0):
+            found[row, m] += gauge.floor
     return found
 
 
 @compiled
-def regrown(gauge: Gauge, y: Floats) -> int:
-    """A member in which a mean has regrown from below the floor, or −1; y is (row, column, member).
+def regrown(gauge: Gauge, before: Floats, after: Floats) -> int:
+    """A member with a mean that regrows from below the floor, or −1; for (row, column, member).
 
     That magnifies the absolute error which was allowed there. It magnifies the noise too: after a
-    trough at m₀, the variance is about m² / m₀.
+    trough at m₀, the variance is about m² / m₀. A mean that passes through 0 is so at one end only.
     """
     for i, square in enumerate(gauge.squares):
-        for m in range(y.shape[2] if gauge.watched and square else 0):
-            mean, variance = abs(y[1 + i, 0, m]), abs(y[square, 0, m])
-            if variance > 100 * mean + 10 * mean * (mean / gauge.floor) + 1e-3 * gauge.floor:
+        for m in range(before.shape[2] if gauge.watched and square else 0):
+            noisy = abs(after[1 + i, 0, m]) > abs(before[1 + i, 0, m])
+            for y in before, after:
+                mean, floor = abs(y[1 + i, 0, m]), gauge.floor
+                noisy &= abs(y[square, 0, m]) > mean * (100 + 10 * mean / floor) + 1e-3 * floor
+            if noisy:
                 return m
     return -1

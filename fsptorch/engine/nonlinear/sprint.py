@@ -2,19 +2,20 @@
 
 import numpy as np
 
-from fsptorch.engine.compiled import compiled
+from fsptorch.engine.compiled import compiled, uncounted
 from fsptorch.engine.nonlinear.control import GROWTH, following, judge, magnitude, toward
 from fsptorch.engine.nonlinear.dormand_prince import tableau
 from fsptorch.engine.nonlinear.gauge import Gauge, allowed, deviations, regrown
 from fsptorch.engine.operator import Floats
 from fsptorch.engine.scalar.listing import Listing
-from fsptorch.engine.scalar.stages import forward
+from fsptorch.engine.scalar.stages import LANES, forward
 from fsptorch.engine.threads import checkpoint, in_ranges
 
 _WIDTH = 32  # Members that are under way together.
 _BLOCK = 512  # Members between two looks for an interrupt.
 _MOST_STEPS = 200  # Beside one for each stop,
-_STEADY_STEPS = 5000  # and these more in proportion to the progress.
+_STEADY_STEPS = 1500  # and these more in proportion to the progress;
+_FEW_MEMBERS = 50  # more still for about so few, whose implicit steps are mostly Python.
 
 
 def sprint(
@@ -25,7 +26,7 @@ def sprint(
     Args:
         f: Of a `Routine`.
         y: (row, column, member).
-        fixed: (input, member), without the length.
+        fixed: (1, input, member), without the length.
         spans: (span, member).
         gauge: Of the errors.
         kinked: As for `Control`.
@@ -61,42 +62,47 @@ def _run(
 
     A lane whose member is through takes the next, so that none waits for a slow one.
     """
-    (rows, columns, _), count = start.shape, min(last - first, _WIDTH)
+    (rows, columns, members), count = start.shape, min(last - first, _WIDTH)
     y, out = np.zeros((rows, columns, count)), np.empty((3, rows, columns, count))
-    fixed, (member, stop, turns) = (
-        np.zeros((1, len(inputs) + 1, count)),
-        np.zeros((3, count), np.int64),
-    )
-    left, pace, growth, passed = np.zeros((4, count))
-    h, stop[:], whole = fixed[0, -1], len(spans), spans.sum(0)
+    fixed, steady = np.zeros((1, inputs.shape[1] + 1, count)), 1 + _FEW_MEMBERS / (LANES + members)
+    member, stop, turns = np.zeros((3, count), np.int64)
+    left, pace, growth, passed, whole = np.zeros((5, count))
+    h, after, stop[:] = fixed[0, -1], out[0], len(spans)
     while True:
         for n in range(count):
             while not left[n] and (stop[n] < len(spans) or first < last):
                 if stop[n] < len(spans):
-                    path[stop[n], :, :, member[n]] = y[:, :, n]
+                    _copy(y, n, path[stop[n]], member[n])
                     stop[n] += 1
                 else:
-                    y[:, :, n], fixed[0, :-1, n] = start[:, :, first], inputs[:, first]
-                    member[n], first, growth[n] = first, first + 1, GROWTH
-                    stop[n] = turns[n] = pace[n] = passed[n] = 0
+                    _copy(start, first, y, n)
+                    _copy(inputs, first, fixed, n)
+                    member[n], whole[n], first = first, spans[:, first].sum(), first + 1
+                    stop[n], turns[n], pace[n], passed[n], growth[n] = 0, 0, 0, 0, GROWTH
                 left[n] = spans[stop[n], member[n]] if stop[n] < len(spans) else 0.0
                 pace[n] = pace[n] or 0.01 * left[n]
             h[n], turns[n] = toward(left[n], pace[n]), turns[n] + 1
-            most = _MOST_STEPS + stop[n] + _STEADY_STEPS * passed[n] / whole[member[n]]
+            most = _MOST_STEPS + stop[n] + steady * _STEADY_STEPS * passed[n] / whole[n]
             if left[n] and turns[n] > most:
                 return False
-        if regrown(gauge, y) >= 0:
-            return False
         if not left.any():
             return True
         out[:] = 0
         forward(f, weights, y.reshape(-1, count), fixed, out.reshape(3, -1, count), 0, count)
-        size = magnitude(out[0]) + deviations(gauge, out[0, :, 0].copy())
+        if regrown(gauge, y, after) >= 0:
+            return False
+        size = magnitude(after) + deviations(gauge, after[:, 0].copy())
         for n, error in enumerate(judge(out, size, size, kinked, 1e100)):
             error /= allowed(gauge, turns[n])
             pace[n], growth[n] = following(h[n], pace[n], error, growth[n])
             if error <= 1:
                 left[n], passed[n] = left[n] - h[n], passed[n] + h[n]
-                for i in range(rows):
-                    for c in range(columns):
-                        y[i, c, n] = out[0, i, c, n]
+                _copy(after, n, y, n)
+
+
+@uncounted
+def _copy(source: Floats, m: int, target: Floats, n: int) -> None:
+    """From one place on the last axis to another. Numba takes seconds to compile slices for it."""
+    for i in range(source.shape[0]):
+        for j in range(source.shape[1]):
+            target[i, j, n] = source[i, j, m]
