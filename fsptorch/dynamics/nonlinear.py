@@ -12,23 +12,24 @@ from torch import Tensor
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
 from fsptorch.dynamics.jumps import Jumps
-from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.stepping import Slopes
 from fsptorch.dynamics.system import Collector, Leg, System
 from fsptorch.engine.duals import as_rows, from_rows
 from fsptorch.engine.integrator import Stalled
 from fsptorch.engine.march import filled
 from fsptorch.engine.nonlinear.control import Control
+from fsptorch.engine.nonlinear.gauge import Gauge, allowed, deviations, regrown
 from fsptorch.engine.nonlinear.stages import Field, Stages
 from fsptorch.engine.operator import Floats
 from fsptorch.engine.scalar.routine import Routine
 from fsptorch.errors import LimitError
 
 _MOST_TURNS = 400  # In the search for rest.
-_FEW = 40  # Steps whose errors cannot add up to much.
-_SENSITIVE = 0.02  # A Fisher matrix's weakest directions rest on small differences of derivatives.
-_FINEST = 1e-13
 _PANEL = 4  # Steps whose graph is held at once.
+
+
+class RegrowthError(LimitError):
+    """The gauge's floor was too high."""
 
 
 class NonlinearSystem(System):
@@ -37,26 +38,29 @@ class NonlinearSystem(System):
     Attributes:
         routine: f as instructions, if it can be had.
         kinked: Whether f may have kinks.
+        gauge: Of the errors.
     """
 
     routine: Routine | None
     kinked: bool
+    gauge: Gauge
 
     @abstractmethod
     def fields(self, conditions: Conditions, parts: int) -> list[Field]:
         """f, for each equal part of the conditions."""
 
     @abstractmethod
-    def floor(self, values: Floats) -> Floats:
-        """What is added to each row's own size to judge its error; both are (row, member)."""
-
-    @abstractmethod
     def sides(self, conditions: Conditions, values: Tensor) -> Tensor:
         """(member, kink), the side on which those are of each kink that makes f jump."""
 
+    @abstractmethod
+    def ties(self) -> Tensor:
+        """(row, row): for each row that others fix, a sum that never changes, with 1 for itself."""
+
     def scale(self, z: Tensor) -> Tensor:
         """(member, row), the size by which each row's error is judged."""
-        return z.abs().sum(2) + z.new_tensor(self.floor(z[..., 0].numpy(force=True).T.copy()).T)
+        values = z[..., 0].numpy(force=True).T.copy()
+        return z.abs().sum(2) + z.new_tensor(deviations(self.gauge, values).T)
 
     def slope(self, conditions: Conditions, z: Tensor) -> Tensor:
         """f(z)."""
@@ -67,9 +71,12 @@ class NonlinearSystem(System):
         return lambda z: from_rows(field(as_rows(z, len(self.problem.free))), z.shape[2])
 
     def settle(self, drive: Drive, start: Tensor) -> Tensor:
-        """The limit of z at the drive's beginning, by ever longer implicit Euler steps."""
-        members, size = np.arange(len(start)), start.shape[1]
-        field = self._in_columns(drive.at(members, drive.spans[:, 0]))
+        """The limit of z at the drive's beginning, by ever longer implicit Euler steps.
+
+        A tie takes the place of its row's equation, or a long step would pile up rounding in it.
+        """
+        members, size, ties = np.arange(len(start)), start.shape[1], self.ties()
+        field, loose = self._in_columns(drive.at(members, drive.spans[:, 0])), ~ties.any(1, True)
         with torch.no_grad():
             copies = self._in_columns(
                 drive.at(members.repeat(size), drive.spans[:, 0].repeat(size))
@@ -86,7 +93,8 @@ class NonlinearSystem(System):
                 fastest = torch.cat([jacobian, slope], 2).abs().amax((1, 2)).clamp_min(1e-30)
                 wait = wait.minimum((1e10 if turn else 0.1) / fastest)
                 system = identity / wait[:, None, None] - jacobian
-                step = _implicit(system, slope, wait, fastest)
+                system = system.where(loose, ties * unit.mT / unit * fastest[:, None, None])
+                step = _implicit(system, slope, loose, wait, fastest)
                 change = step[..., 0].abs().amax(1).nan_to_num(torch.inf)
                 # A step that turns the determinant would run against an unstable direction.
                 good = (change < 0.5) & (torch.linalg.slogdet(system).sign > 0)
@@ -102,11 +110,12 @@ class NonlinearSystem(System):
             raise LimitError(
                 "there is no stationary start: the moment equations find no stable point of rest "
                 f"{self.problem.batch.describe(drive.samples[member])}. "
-                "Start from other counts, or use the FSP."
+                "Start from other counts, replace any very fast reactions by their equilibrium, "
+                "or use the FSP."
             )
         z = z + (start - start.detach())
         for _ in range(8 * torch.is_grad_enabled()):  # The gradient comes to rest as z did.
-            z = z + unit * _implicit(system, field(z) / unit, wait, fastest)
+            z = z + unit * _implicit(system, field(z) / unit, loose, wait, fastest)
         return z
 
     def leg(self, drive: Drive) -> "NonlinearLeg":
@@ -114,10 +123,12 @@ class NonlinearSystem(System):
         return NonlinearLeg(drive, self)
 
 
-def _implicit(system: Tensor, slope: Tensor, wait: Tensor, fastest: Tensor) -> Tensor:
-    """The step, less the rounding that a long wait piles up in conserved totals."""
-    step = torch.linalg.solve_ex(system, slope).result
-    drift = torch.linalg.solve_ex(system, step).result / wait[:, None, None]
+def _implicit(
+    system: Tensor, slope: Tensor, loose: Tensor, wait: Tensor, fastest: Tensor
+) -> Tensor:
+    """The step, less the rounding that a long wait piles up in totals that have no tie."""
+    step = torch.linalg.solve_ex(system, slope * loose).result
+    drift = torch.linalg.solve_ex(system, step * loose).result / wait[:, None, None]
     rounding = drift.detach().abs().amax(1, True) < 1e-14 * (wait * fastest)[:, None, None]
     return step - drift.where(rounding, 0)
 
@@ -131,15 +142,9 @@ class _Stride:
         pace: The time that the next step may take.
     """
 
-    problem: Setup
     passed: list[Floats] | None
     pace: float = np.inf
     steps: int = 0
-
-    def tolerance(self) -> float:
-        """Ever finer, since an oscillator forgets no step's error."""
-        share = min(_FEW / (self.steps + 1), _SENSITIVE if self.problem.free else 1)
-        return max(0.1 * share * self.problem.method.tolerance, _FINEST)
 
 
 @dataclass(frozen=True)
@@ -152,11 +157,13 @@ class NonlinearLeg(Leg):
     def forward(self, z: Tensor, times: Floats, passed: list[Floats] | None = None) -> Tensor:
         """Z at each time, from z at the first. `passed` gets the members' times at each step."""
         drive, stops = self.drive, times
+        if passed is None and (found := self._sprint(z, times)) is not None:
+            return found
         if drive.varies:
             own = zip(times, (each.fences for each in drive.landmarks), strict=True)
             stops = filled([np.union1d(t, f[(f > t[0]) & (f < t[-1])]) for t, f in own])
         jumps, path, stages = Jumps(drive, self.system.slope), [z], self._stages()
-        stride = _Stride(drive.problem, passed)
+        stride = _Stride(passed)
         for begin, end in zip(stops.T[:-1], stops.T[1:], strict=True):
             z = z.clone()
             jumps.apply(z, begin - drive.spans[:, 0])
@@ -164,6 +171,25 @@ class NonlinearLeg(Leg):
             path.append(z)
         column = torch.searchsorted(*(torch.from_numpy(each.copy()) for each in (stops, times)))
         return torch.stack(path, 1)[np.arange(len(z))[:, None], column]
+
+    def _sprint(self, z: Tensor, times: Floats) -> Tensor | None:
+        """The same, if no step needs anything from Python."""
+        drive, system, columns = self.drive, self.system, 1 + len(self.system.problem.free)
+        if not system.routine or drive.varies or torch.is_grad_enabled():
+            return None
+        if system.kinked and columns > 1:
+            return None
+        from fsptorch.engine.nonlinear.sprint import sprint  # Only nonlinear ODEs load it.
+
+        fixed = drive.at(np.arange(len(z)), drive.spans[:, 0]).inputs(1).numpy(force=True)
+        y, spans = z.numpy()[..., :columns].transpose(1, 2, 0), np.diff(times, 1, 1, times[:, :1]).T
+        y, fixed, spans = map(np.ascontiguousarray, (y, fixed, spans))
+        found = sprint(system.routine.forward, y, fixed, spans, system.gauge, system.kinked)
+        if found is None:
+            return None
+        path = np.zeros((*times.shape, *z.shape[1:]))
+        path[..., :columns] = found.transpose(3, 0, 1, 2)
+        return torch.from_numpy(path)
 
     def _stages(self) -> Callable[[Floats, Floats], Stages]:
         """Gives them from each member's beginning to its end."""
@@ -192,14 +218,25 @@ class NonlinearLeg(Leg):
         if not longest:
             return z
         solver = Control(
-            stages, system.floor, stride.tolerance, system.kinked, guarded=z.requires_grad
+            stages,
+            partial(deviations, system.gauge),
+            lambda: allowed(system.gauge, stride.steps),
+            system.kinked,
+            guarded=z.requires_grad,
         )
         first = stride.pace / longest if stride.pace < np.inf else 0.01
         y = z[..., : 1 + len(system.problem.free)].permute(1, 2, 0)
+        after = np.ascontiguousarray(y.numpy(force=True))
         derived = system.kinked and (z.requires_grad or system.problem.free)
         side = system.sides(drive.at(members, begin + margin), y[:, 0]) if derived else None
         try:
             for n, step in enumerate(solver.steps(y, first)):
+                before, after = after, step.y.numpy(force=True)
+                if (member := regrown(system.gauge, before, after)) >= 0:
+                    raise RegrowthError(
+                        f"a mean regrows from a level too low to follow {self._describe(member)}. "
+                        "Give it a small constant source, or use ft.FSP()."
+                    )
                 if side is not None:
                     side = self._same_side(
                         side, step.y[:, 0], np.minimum(begin + span * step.end, end - margin)
@@ -209,14 +246,17 @@ class NonlinearLeg(Leg):
                 stride.pace, stride.steps = step.pace * longest, stride.steps + 1
         except Stalled as stalled:
             member = stalled.member
-            sample = drive.samples[member % len(drive.samples)]
             time = begin[member] + span[member] * stalled.reached
             raise LimitError(
                 f"the moment equations cannot be solved past t = {time:.6g} "
-                f"{drive.problem.batch.describe(sample)}. They blow up there, or turn "
+                f"{self._describe(member)}. They blow up there, or turn "
                 "thousands of times between two samples. Use another method, or add sample times."
             ) from None
         return torch.nn.functional.pad(step.y.permute(2, 0, 1), (0, z.shape[2] - y.shape[1]))
+
+    def _describe(self, member: int) -> str:
+        samples = self.drive.samples
+        return self.drive.problem.batch.describe(samples[member % len(samples)])
 
     def _same_side(self, before: Tensor, values: Tensor, times: Floats) -> Tensor:
         """Where f jumps, the derivatives would miss how the time of the crossing moves."""
@@ -225,7 +265,7 @@ class NonlinearLeg(Leg):
         for member in (now * before < 0).any(1).nonzero()[:1, 0].tolist():
             raise LimitError(
                 f"a mean crosses the kink of a min, max or abs at t = {times[member]:.6g} "
-                f"{drive.problem.batch.describe(drive.samples[member % len(drive.samples)])}, "
+                f"{self._describe(member)}, "
                 "where this method has no derivatives. Use ft.FSP(), or a smooth rate."
             )
         return now.where(now != 0, before)

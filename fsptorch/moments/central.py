@@ -7,6 +7,7 @@ With each rate expanded about the mean as Σ a_γ (x − μ)^γ,
 The LNA keeps, in each equation, only the terms of leading order in the size of the system.
 """
 
+import copy
 from collections.abc import Callable
 from functools import partial
 
@@ -21,18 +22,30 @@ from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.stepping import routine_of
 from fsptorch.dynamics.turns import has_branches, has_kinks
 from fsptorch.dynamics.watch import KINK, Watch
-from fsptorch.engine.compiled import compiled
 from fsptorch.engine.duals import as_columns, as_duals, as_rows
+from fsptorch.engine.nonlinear.gauge import Gauge
 from fsptorch.engine.nonlinear.stages import Field
-from fsptorch.engine.operator import Floats, Ints
+from fsptorch.engine.operator import Ints
+from fsptorch.engine.scalar.terms import Term
 from fsptorch.moments.channels import Channels, check_size
 from fsptorch.moments.closure import Lognormal, Normal
+from fsptorch.moments.conservation import substitutes
 from fsptorch.moments.equations import FLOOR, Equations
 from fsptorch.moments.method import MomentMethod
-from fsptorch.moments.monomials import Basis, Power, Products, as_matrix, divisors, minus, plus
-from fsptorch.moments.program import Later, Program
+from fsptorch.moments.monomials import (
+    Basis,
+    Power,
+    Products,
+    as_matrix,
+    divisors,
+    expansion,
+    minus,
+    plus,
+)
+from fsptorch.moments.program import Program
 from fsptorch.moments.taylor import Value
 
+_SENSITIVE = 0.02  # A Fisher matrix's weakest directions rest on small differences of derivatives.
 _PAST = 1e-2  # Of a mean, which stands for its past variance.
 
 
@@ -72,9 +85,16 @@ class Central(Equations, NonlinearSystem):
         self.size = int((basis.degrees <= self._order).sum())
         self._closure = (Lognormal if method.closure == "lognormal" else Normal)(basis, self._order)
         self._view = self.like.new_tensor(as_matrix(self.views, basis))
-        self._exponents = np.array(list(basis)[: self.size])[:, channels.followed]
+        # In a conserved total, the rounding from when the counts varied never fades.
+        self._gross = (self._view[self.squares] + _PAST * self._view[1 : 1 + len(matrix)]).T
         squares = (plus(channels.units[i], channels.units[i]) for i in channels.followed)
-        self._squares = np.array([basis.get(alpha, 0) for alpha in squares], np.int64)
+        self.gauge = Gauge(
+            np.array([basis.get(alpha, 0) for alpha in squares], np.int64),
+            np.array(list(basis)[: self.size]).take(channels.followed, 1),
+            FLOOR,
+            0.1 * method.tolerance,
+            _SENSITIVE if problem.free else 1.0,
+        )
 
         keys = sorted({term[:2] for own in terms.values() for term in own})
         number = {key: n for n, key in enumerate(keys)}
@@ -94,16 +114,22 @@ class Central(Equations, NonlinearSystem):
         if problem.traces:
             self.routine = routine_of(problem.model, problem.free, self._of_one, self.size, True)
 
+    def with_floor(self, floor: float, watched: bool) -> "Central":
+        """With those settings in its gauge."""
+        other = copy.copy(self)
+        other.gauge = self.gauge._replace(floor=floor, watched=watched)
+        return other
+
     def _expansion(self, keys: list[tuple[int, Power]]) -> Program:
         """The coefficients a_γ of those channels, from the conditions and the means."""
         model, free, channels = self.problem.model, self.problem.free, self.channels
-        given = {name: Later() for name in [*model.parameters, *model.inputs, *model.odes, "t"]}
+        given = {name: Term() for name in [*model.parameters, *model.inputs, *model.odes, "t"]}
         scope: dict[str, Value] = dict(given)
         for name in [*free, *model.odes] if free else ():  # These are duals.
             scope[name] = {channels.one: given[name]}
-        means = {i: Later(moves=True) for i in channels.followed}
+        means = {i: Term() for i in channels.followed}
         # A mean may dip below zero, as a dimer's does while A (A − 1) is negative.
-        lifted = {i: Later(_lifted, mean) for i, mean in means.items()}
+        lifted = {i: Term(_lifted, mean) for i, mean in means.items()}
         rates = []
         for c, whole, degree in zip(channels, self._whole, self._degrees, strict=True):
             centre = lifted if not whole and has_branches(model, [c.rate]) else means
@@ -142,7 +168,8 @@ class Central(Equations, NonlinearSystem):
     def _of_one(self, scope: Scope, rows: Tensor) -> Tensor:
         """The same for one member, without derivatives."""
         (coefficients,) = self._program.bound(scope, torch.zeros_like(rows[0]), 1)
-        return self._field(coefficients, rows)
+        # As a plain number, the 1 takes no instructions.
+        return self._field(coefficients, torch.cat([torch.ones_like(rows[:1]), rows[1:]]))
 
     def _field(self, coefficients: Callable[..., Tensor], rows: Tensor) -> Tensor:
         means, moments = rows[1 : 1 + len(self.channels.followed)], self._extended(rows)
@@ -165,12 +192,22 @@ class Central(Equations, NonlinearSystem):
         parts = [part for part, kind, _ in watch.parts if kind == KINK and part.shape[1] == 2]
         return torch.cat([0 * scope["t"], *(part[:, :1].sign() for part in parts)], 1)
 
-    def floor(self, values: Floats) -> Floats:
-        """The size of the deviations in each moment."""
-        return _deviations(values, self._squares, self._exponents)
+    def ties(self) -> Tensor:
+        """Those of conserved totals. The lognormal closure keeps only their means."""
+        model, rows = self.problem.model, list(self._basis)[: self.size]
+        matrix, ties = np.eye(len(model.variables)), np.zeros((self.size, self.size))
+        species = [i for i in self.channels.followed if i < len(model.species)]
+        for i, (_, weights) in substitutes(model, species).items():
+            matrix[i, i], matrix[i, list(weights)] = 0, list(weights.values())
+        for row, alpha in enumerate(rows):
+            terms, kept = expansion(matrix, alpha), not isinstance(self._closure, Lognormal)
+            if (kept or sum(alpha) == 1) and terms.keys() <= self._basis.keys():
+                ties[row, [self._basis[beta] for beta in terms]] -= list(terms.values())
+                ties[row, row] += 1
+        return self.like.new_tensor(ties)
 
     def _flawed(self, z: Tensor) -> Tensor | bool:
-        rows = np.append(np.arange(1 + len(self._squares)), self._squares)
+        rows = np.append(np.arange(1 + len(self.gauge.squares)), self.gauge.squares)
         if float((values := z[:, rows, 0]).min()) >= 0:
             return False
         return (values < -1e-5 * self.scale(z)[:, rows].clamp_min(1)).any(1)
@@ -183,23 +220,12 @@ class Central(Equations, NonlinearSystem):
         return self.settle(drive.resting(), z) if self.problem.model.stationary else z
 
     def _observe(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        if self.seen.degrees[-1] <= min(self._order, 3):  # Those cumulants are central moments.
+            return self._view[:, : self.size] @ z, z[..., 0].abs() @ self._gross[: self.size]
         moments = self._extended(as_rows(z, len(self.problem.free))).movedim(0, -1)
         found = self.seen.cumulants(moments @ self._view.T.to(moments.dtype), central=True)
-        # In a conserved total, the rounding from when the counts varied never fades.
-        views = self._view[self.squares] + _PAST * self._view[1 : 1 + len(self.squares)]
-        return as_columns(found, z.shape[2]), moments[0].real.abs() @ views.T
+        return as_columns(found, z.shape[2]), moments[0].real.abs() @ self._gross
 
 
 def _lifted(mean: Tensor) -> Tensor:
     return mean.masked_fill(mean.real < 0, 0)
-
-
-@compiled
-def _deviations(values: Floats, squares: Ints, exponents: Ints) -> Floats:
-    found = np.ones(values.shape)
-    for i, square in enumerate(squares):
-        deviation = np.sqrt(np.maximum(np.abs(values[square]), FLOOR))
-        for row in range(len(found)):
-            for _ in range(exponents[row, i]):
-                found[row] *= deviation
-    return found + FLOOR

@@ -207,13 +207,17 @@ def test_a_stiff_gene_comes_to_rest_and_a_saddle_does_not():
         ft.stationary(ft.Model(even), method=ft.LNA())
 
 
-def test_rounding_in_a_conserved_total_does_not_keep_it_from_rest():
-    reactions = ["G -> H; a * G * P", "H -> G; 300 * H", " -> P; 10 * G", "P -> ; 0.005 * P"]
-    model = ft.Model(reactions, {"a": 1}, initial={"G": 1})
-    for a in np.geomspace(1, 100, 11):
-        found, half = ft.stationary(model, {"a": a}, method=ft.LNA()), 150 / a
-        assert float(found.mean("G + H")) == pytest.approx(1, rel=1e-8)
-        assert float(found.mean("P")) == pytest.approx(np.sqrt(half**2 + 4000 * half) - half, 1e-7)
+@pytest.mark.parametrize("fast", [10, 1e3, 1e8])
+def test_rounding_in_a_conserved_total_does_not_move_the_point_of_rest(fast):
+    """A variance in the total would reach the protein's magnified by 1e10."""
+    reactions = ["G -> H; f * G * P / 1e6", "H -> G; f * H", " -> P; 1e3 * G", "P -> ; P / 100"]
+    model, mean = ft.Model(reactions, {"f": fast}, initial={"G": 1}), 5e5 * (np.sqrt(1.4) - 1)
+    off, on = 1 + mean / 1e6, mean / 1e5
+    lyapunov = [[off, on / 1e6, 0], [1e3 / fast, -off - 0.01 / fast, -on / 1e6], [0, -1e3, 0.01]]
+    variance = np.linalg.solve(lyapunov, [1 - on, 0, 1e3 * on])[2]
+    found = ft.stationary(model, method=ft.LNA())
+    assert float(found.mean("P")) == pytest.approx(mean, rel=1e-6)
+    assert float(found.variance("P")) == pytest.approx(variance, rel=1e-6)
 
 
 def test_a_member_is_as_accurate_in_a_batch_as_alone():
@@ -248,3 +252,42 @@ def test_errors_do_not_pile_up_over_sixty_turns_of_predator_and_prey():
     found = ft.solve(model, ft.Experiment(times), method=ft.LNA())
     for name, row in ("X", 2), ("Y", 5):
         np.testing.assert_allclose(found.variance(name).sqrt(), exact[row] ** 0.5, rtol=1e-5)
+
+
+def assert_promised(found, mean, variance):
+    np.testing.assert_allclose(found.mean("X"), mean, 1e-5, 1e-9)
+    np.testing.assert_allclose(found.variance("X").sqrt(), variance**0.5, 1e-5, 1e-9)
+
+
+@pytest.mark.parametrize("decay", ["X", "X + 0 * X^2"], ids=["linear", "nonlinear"])
+@pytest.mark.parametrize(("start", "leak"), [(1e4, 0), (0, 1e-13), (0, 1e-16)])
+def test_a_species_that_is_almost_absent(decay, start, leak):
+    model = ft.Model([f" -> X; {leak}", f"X -> ; {decay}"], initial={"X": start})
+    times = np.array([1, 5, 30, 38, 42, 46, 50])
+    left, made = np.exp(-times), -leak * np.expm1(-times)
+    found = ft.solve(model, ft.Experiment(times), method=ft.LNA())
+    assert_promised(found, start * left + made, start * left * (1 - left) + made)
+
+
+@pytest.mark.parametrize("days", [40, 100])
+def test_a_mean_that_regrows_from_almost_nothing(days, route):
+    """The vanishing term makes the equations nonlinear, and leaves a birth and death process."""
+    reactions = ["X -> 2 X; b * X", "X -> ; 2 * u * X + 0 * X^2"]
+    model = ft.Model(reactions, {"b": 1}, inputs={"u": 0}, initial={"X": 100})
+    experiment = ft.Experiment([2 * days], inputs={"u": ft.Steps({0: 1, days: 0})})
+    b = torch.tensor(1.0, dtype=torch.float64, requires_grad=days == 40)
+    found = ft.solve(model, experiment, {"b": b}, method=ft.LNA())
+    assert found.mean("X").item() == pytest.approx(100, rel=1e-5)
+    assert found.variance("X").item() == pytest.approx(400 * np.expm1(days), rel=2e-5)
+    if b.requires_grad:
+        found.mean("X").sum().backward()
+        assert float(b.grad) == pytest.approx(200 * days, rel=1e-5)
+
+
+def test_members_of_very_different_pace_take_turns_in_the_lanes():
+    rate = np.random.default_rng(0).permutation(np.geomspace(0.01, 30, 600))[:, None]
+    model = ft.Model(["X -> ; g * u * X + 0 * X^2"], {"g": 1}, inputs={"u": 1}, initial={"X": 50})
+    experiment = ft.Experiment([0, 1, 3, 4], inputs={"u": ft.Steps({2: 0.5})})
+    found = ft.solve(model, experiment, {"g": rate[:, 0]}, method=ft.LNA())
+    left = np.exp(-rate * [0, 1, 2.5, 3])
+    assert_promised(found, 50 * left, 50 * left * (1 - left))
