@@ -85,12 +85,12 @@ class StateSet:
         source, slot = np.empty((2, len(kept), 1 + len(jumps)), np.int32)
         in_ranges(partial(_clear, source, slot), len(kept), len(jumps))
         in_ranges(partial(_connect, *flows, row, source, slot), self.inner, 3 * len(jumps))
-        indices = [torch.from_numpy(array).to(device) for array in (source, slot)]
+        rows, places = (torch.from_numpy(array).to(device) for array in (source, slot))
         # A band is about as wide as the set is large, over the moves that it takes to cross it.
         longest = np.abs(moves.changes).max(initial=1) if moves.bursts else 1
         band = {"guess": longest * len(inner) / (2 * widths.sum() + 2)}
         short = self._short(source, slot) if len(jumps) > UNROLLED and moves.bursts else None
-        self.pattern = Operator(*indices, indices[0].new_empty(0), None, band, short=short)
+        self.pattern = Operator(rows, places, rows.new_empty(0), None, band, short=short)
 
     def _short(self, source: Counts, slot: Counts) -> Operator:
         """What bursts bring to a state is the least one's, and a share of the state's below."""
@@ -108,8 +108,8 @@ class StateSet:
             for indices, onward in (sources, below), (slots, share):
                 indices[1 + n, :, 1], indices[1 + n, :, 2] = indices[0, order, 1 + m], onward
                 indices[0, order, len(own) + n] = onward
-        flat = (torch.from_numpy(each.reshape(-1, each.shape[2])) for each in (sources, slots))
-        return Operator(*flat, torch.empty(0, device="cpu"))
+        rows, places = (torch.from_numpy(each).flatten(0, 1) for each in (sources, slots))
+        return Operator(rows, places, rows.new_empty(0))
 
 
 @compiled

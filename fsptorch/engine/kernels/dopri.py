@@ -11,6 +11,7 @@ from fsptorch.engine.compiled import uncounted
 from fsptorch.engine.kernels.lanes import aligned, fma, held, load, splat, store
 from fsptorch.engine.kernels.pace import CLOCK, LENGTH, OUTPUT, STEPS, adapted, place, planned
 from fsptorch.engine.kernels.products import product
+from fsptorch.engine.nonlinear.dormand_prince import tableau
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.pieces import Pieces
 
@@ -60,17 +61,15 @@ def advance(job: Job, pieces: Pieces, *others: Any) -> None:
 @cache
 def _tableau() -> tuple[Floats, Floats]:
     """The nodes; and the weights of the later stages, of the result, and of its two errors."""
-    from scipy.integrate import DOP853  # Slow to import.
-
-    errors = DOP853.E5[:-1], DOP853.E3[:-1] / 10
-    return DOP853.C, np.vstack([DOP853.A[1:], DOP853.B, *errors])
+    nodes, _, weights = tableau(False)
+    return nodes, weights[1:, 1:].copy()
 
 
 @uncounted
 def _advance(
     job: Any,
     pieces: Any,
-    tableau: Any,
+    scheme: Any,
     work: Any,
     outputs: Any,
     tolerances: Any,
@@ -79,7 +78,7 @@ def _advance(
     budget: int,
 ) -> None:
     packed, shape, margin, values, places, which, built, leaving, twins, fastest, z = job
-    (_, piece_begin, edges, series), (nodes, weights) = pieces, tableau
+    (_, piece_begin, edges, series), (nodes, weights) = pieces, scheme
     (room, rates, basis), (begin, offsets, result) = work, outputs
     slopes, now, stage, zeros = room[:STAGES], room[-3], room[-2], room[-1]
     for m in members:
