@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from fsptorch.engine.march import filled
 from fsptorch.engine.nonlinear.control import Control
 from fsptorch.engine.nonlinear.gauge import Gauge, allowed, deviations, regrown
 from fsptorch.engine.nonlinear.stages import Field, Stages
-from fsptorch.engine.operator import Floats
+from fsptorch.engine.operator import Floats, Mask
 from fsptorch.engine.scalar.routine import Routine
 from fsptorch.errors import LimitError
 
@@ -56,6 +56,22 @@ class NonlinearSystem(System):
     @abstractmethod
     def ties(self) -> Tensor:
         """(row, row): for each row that others fix, a sum that never changes, with 1 for itself."""
+
+    @cached_property
+    def _ties(self) -> Floats:
+        return self.ties().numpy(force=True)
+
+    def drifted(self, values: Floats) -> Mask:
+        """(member,): whether rounding has given a conserved total a variance that matters.
+
+        A count's variance gains about its covariance with the total, times its mean over the total.
+        """
+        ties, (squares, exponents, *_) = self._ties, self.gauge
+        means, pairs = slice(1, 1 + len(squares)), exponents.sum(1) == 2
+        totals, sizes = np.abs(ties[means]) @ np.abs(values), np.abs(values[means]) + 1e-300
+        shares = (totals > 0) / totals.clip(min=1), sizes / (sizes + np.abs(values[squares]))
+        gains = np.abs(ties[pairs] @ values) * np.prod([exponents[pairs] @ s for s in shares], 0)
+        return (gains > 10 * self.problem.method.tolerance).any(0)
 
     def scale(self, z: Tensor) -> Tensor:
         """(member, row), the size by which each row's error is judged."""
@@ -252,6 +268,12 @@ class NonlinearLeg(Leg):
                 f"{self._describe(member)}. They blow up there, or turn "
                 "thousands of times between two samples. Use another method, or add sample times."
             ) from None
+        for member in np.flatnonzero(system.drifted(after[:, 0])):
+            raise LimitError(
+                f"reactions are so fast that rounding spoils a conserved total by t = "
+                f"{end[member]:.6g} {self._describe(member)}. Replace the fastest by their "
+                "equilibrium, or shorten the experiment."
+            )
         return torch.nn.functional.pad(step.y.permute(2, 0, 1), (0, z.shape[2] - y.shape[1]))
 
     def _describe(self, member: int) -> str:

@@ -117,3 +117,15 @@ def test_an_enzyme_that_uses_up_its_substrate(binding):
     found = ft.solve(model, ft.Experiment(range(60, 101, 10)), method=ft.LNA())
     np.testing.assert_allclose(found.mean("P"), 200, rtol=1e-9)
     assert not ft.fisher(model, ft.Experiment([90], 1, ["E", "P"]), method=ft.LNA()).any()
+
+
+@pytest.mark.parametrize("fast", [1e6, 1e9])
+def test_rounding_in_a_conserved_total_is_harmless_or_refused(fast):
+    reactions = ["off -> on; r * off", "on -> off; 2 * r * on", " -> P; 3e5 * on"]
+    model = ft.Model([*reactions, "P -> ; P + 1e-30 * P^2"], {"r": fast}, initial={"off": 1})
+    try:
+        found = ft.solve(model, ft.Experiment([800]), method=ft.LNA()).variance("P")
+    except ft.LimitError as error:
+        assert fast > 1e6 and "conserved total" in str(error)
+    else:
+        assert float(found) == pytest.approx(1e5 + 2e10 / (3 * fast + 1), rel=2e-5)
