@@ -268,7 +268,7 @@ class NonlinearLeg(Leg):
                 f"{self._describe(member)}. They blow up there, or turn "
                 "thousands of times between two samples. Use another method, or add sample times."
             ) from None
-        for member in np.flatnonzero(system.drifted(after[:, 0])):
+        for member in np.flatnonzero(system.drifted(after[:, 0])).tolist():
             raise LimitError(
                 f"reactions are so fast that rounding spoils a conserved total by t = "
                 f"{end[member]:.6g} {self._describe(member)}. Replace the fastest by their "

@@ -2,13 +2,15 @@
 
 from fsptorch.engine.march import March
 from fsptorch.engine.operator import Ints, Operator
-from fsptorch.errors import LimitError
+from fsptorch.errors import LimitError, ModelError
 from fsptorch.fsp.forecast import Rates, forecast
 from fsptorch.fsp.lattice import Counts
 from fsptorch.fsp.problem import Problem
+from fsptorch.fsp.snapshots import Snapshots
 
 LARGE = 20_000  # States beside which any forecast is cheap.
 _MOST_EVENTS = 1e9  # Rate × time. Beyond this, rounding alone nears the tolerance.
+_MOST_MISSED = 1e10  # The information in what is lost. Less can be won back by a larger set.
 _JUMPS = 50  # With bursts, each so many jumps from a state count as a state.
 _HALO = 1.5  # Likewise so many rows.
 _OVERFILL = 3  # How far a block may outgrow its planned size before it is split.
@@ -47,6 +49,21 @@ def check_block(
             f"({', '.join(f'{name} from {low} to {high}' for name, low, high in ranges)}) "
             f"{problem.batch.describe(sample)}. {_SMALLER} max_states."
         )
+
+
+def check_sensitivities(problem: Problem, snapshots: Snapshots) -> None:
+    """Refuse those that have left the set without any probability, through a rate of 0."""
+    for row in (snapshots.missed > _MOST_MISSED).nonzero()[0]:
+        raise opened(f", {problem.batch.describe(snapshots.sample[row])}")
+
+
+def opened(where: str) -> ModelError:
+    """The error for a derivative that no set of likely states can give."""
+    return ModelError(
+        "there is no derivative at a level or parameter that makes a rate (nearly) 0, when any "
+        f"other value would allow new counts{where}. Move it off that point, leave it out of "
+        "`free`, or give it as a plain number."
+    )
 
 
 def check_forecast(

@@ -17,18 +17,14 @@ from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.system import Collector
 from fsptorch.engine.adjoint import quadrature, table_gradient
 from fsptorch.engine.operator import Operator
-from fsptorch.errors import LimitError, ModelError
+from fsptorch.errors import LimitError
+from fsptorch.fsp import limits
 from fsptorch.fsp.lattice import Counts, distinct, locate
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.rates import build_operator
 from fsptorch.fsp.states import StateSet
 from fsptorch.fsp.stationary import initial
 from fsptorch.protocol.experiment import Experiment
-
-OPENED = (
-    "there is no gradient at a level or parameter that makes a rate (nearly) 0, when any other "
-    "value would allow new counts. Move it off that point, or give it as a plain number."
-)
 
 
 class StateTape(Tape):
@@ -88,7 +84,7 @@ class Projection(LinearSystem):
         source, slot = (a[halo].flatten().long() for a in (pattern.source, pattern.slot))
         exposed = (stay * (peak[:, None] > 1e-6)).flatten(0, 1)[:, source] * (slot > 0)
         if exposed.any() and collector.largest((table[:, slot, 0] * exposed).sum()) > 1e-6:
-            raise ModelError(OPENED)
+            raise limits.opened("")
 
     def pull_start(self, drive: Drive, z: Tensor, adjoint: Tensor, collector: Collector) -> None:
         """A stationary start is an endless stay at rest, during which λ flattens out."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fsptorch.engine.kernels.gram import gram
-from fsptorch.engine.operator import Ints
+from fsptorch.engine.operator import Floats, Ints
 from fsptorch.fsp.lattice import Counts, distinct
 
 
@@ -32,6 +32,11 @@ class Snapshots:
 
     def __len__(self) -> int:
         return len(self.mark)
+
+    @property
+    def missed(self) -> Floats:
+        """(snapshot,), the most information on any parameter in what was lost."""
+        return self.loss.numpy(force=True).diagonal(0, 1, 2)[:, 1:].max(1, initial=0)
 
     def marked(self, mark: Ints) -> "Snapshots":
         """The snapshots under new marks, leaving out those whose mark is -1."""

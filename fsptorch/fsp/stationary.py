@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.jets import Conditions
@@ -172,6 +173,10 @@ class _Search:
         kept = z[..., 0].amax(0) > 1e-2 * self.problem.faintest
         doubtful = ~kept | _exits(space, operator)
         loss = loss_of(z[:, doubtful], self.problem.faintest)
+        if self.problem.free:  # A rate of 0 is no exit, but its derivative may be.
+            outer = len(space.states) - space.inner
+            flow = (operator @ pad(z, (0, 0, 0, outer)))[:, space.inner :]
+            loss += loss_of(flow / max(-operator.spectrum[0].min(), 1e-30), self.problem.faintest)
         states = space.inner_states[kept.cpu().numpy()]
         return replace(self.start, states=states, z=z[:, kept], loss=loss)
 

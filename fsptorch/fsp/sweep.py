@@ -149,12 +149,6 @@ class Sweep:
         """The doubtful part of a task, with a leak small enough to settle it."""
         doubtful = ~(doubt.sum(0) <= 1)
         samples, experiments = task.samples[doubtful.any(1)], task.experiments[doubtful.any(0)]
-        if task.problem.step_tolerance <= self.finest:
-            raise LimitError(
-                f"the result does not settle {task.problem.batch.describe(samples[0])}: it rests "
-                f"on probabilities below {self.finest:.0e}. Look for a rate of extreme size, "
-                "or a free parameter that sets the largest count, as N does in k * (N - X)."
-            )
         # Without any estimate, the digits are doubled.
         leap = max(1e12, 1 / task.problem.step_tolerance)
         worst = np.nan_to_num(doubt, nan=leap, posinf=leap).max((1, 2))
@@ -164,6 +158,15 @@ class Sweep:
             max(task.problem.leak / leak, self.finest),
             max(task.problem.step_tolerance / noise, self.finest),
         )
+        if (problem.leak, problem.step_tolerance) == (
+            task.problem.leak,
+            task.problem.step_tolerance,
+        ):
+            raise LimitError(
+                f"the result does not settle {problem.batch.describe(samples[0])}: it rests "
+                f"on probabilities below {self.finest:.0e}. Look for a rate of extreme size, "
+                "or a free parameter that sets the largest count, as N does in k * (N - X)."
+            )
         tree = Tree(problem.model, [self.experiments[e] for e in experiments])
         return Task(problem, samples, experiments, tree)
 

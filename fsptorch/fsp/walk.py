@@ -16,7 +16,7 @@ from fsptorch.engine.operator import Ints
 from fsptorch.engine.threads import parallel_map
 from fsptorch.fsp.block import Block
 from fsptorch.fsp.lattice import distinct
-from fsptorch.fsp.limits import Crowded
+from fsptorch.fsp.limits import Crowded, check_sensitivities
 from fsptorch.fsp.problem import Problem
 from fsptorch.fsp.rates import Layout
 from fsptorch.fsp.snapshots import Snapshots, added
@@ -152,6 +152,7 @@ class Walk:
         for found, member in block.run():
             if readings := found.marked(reading[member // size, found.mark]):
                 self.read(readings)
+                check_sensitivities(problem, readings)
             if forks := found.marked(fork[member // size, found.mark]):
                 starts += self._after_events(
                     forks, {m: c.start for m, c in zip(marks, children, strict=True)}

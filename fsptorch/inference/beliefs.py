@@ -18,7 +18,7 @@ from fsptorch.model.values import as_mapping, as_tensor
 from fsptorch.protocol.detectors import Range
 
 _REACH = math.log(1e4)  # The default bounds lie this far beyond the model's value and the prior.
-_INSIDE = 1e-7
+_INSIDE = 1e-7  # At a bound itself, a rate may be 0 and have no derivative.
 
 
 class Beliefs:
@@ -68,11 +68,13 @@ class Beliefs:
         for name, (low, high) in _as_bounds(bounds, free).items():
             i = free.index(name)
             self.high[i] = (
-                math.log(high)
+                math.log(high) - _INSIDE
                 if high < math.inf
                 else max(self.high[i], math.log(low or 1e-300) + _REACH)
             )
-            self.low[i] = math.log(low) if low else min(self.low[i], self.high[i] - _REACH)
+            self.low[i] = (
+                math.log(low) + _INSIDE if low else min(self.low[i], self.high[i] - _REACH)
+            )
         self.possible = np.tile([0, np.inf], (len(free), 1))
         for limits in [*ranges, *(_support(*law) for law in self._laws)]:
             for name, (low, high) in limits.items():

@@ -58,7 +58,6 @@ class Scores:
         hints: (member, 2): what the solve needed, as a start for one nearby.
         failed: The reason for each member that the data rule out.
         unsolved: The error for each that could not be solved.
-        opened: Those whose sensitivities left the states, by a rate that is 0.
     """
 
     value: Tensor
@@ -67,7 +66,6 @@ class Scores:
     hints: Floats
     failed: dict[int, str] = field(default_factory=dict)
     unsolved: dict[int, LimitError] = field(default_factory=dict)
-    opened: set[int] = field(default_factory=set)
 
     @classmethod
     def zeros(cls, setup: Setup) -> "Scores":

@@ -11,8 +11,7 @@ from torch import Tensor
 from fsptorch.dynamics.gradient import with_gradient
 from fsptorch.dynamics.setup import Method, Setup
 from fsptorch.engine.devices import Device
-from fsptorch.errors import InputError, ModelError
-from fsptorch.fsp.projection import OPENED
+from fsptorch.errors import InputError
 from fsptorch.inference.evidence import Evidence
 from fsptorch.inference.normal import Normal
 from fsptorch.inference.projected import Projected
@@ -54,8 +53,6 @@ def log_likelihood(
     scores = likelihood_of([samples], method, outliers)(setup, np.zeros(len(batch), np.int64))
     for error in scores.unsolved.values():
         raise error
-    if scores.opened - scores.failed.keys():
-        raise ModelError(OPENED)
     slope = scores.gradient.where(scores.value.isfinite()[:, None], 0) / setup.batch.units(free)
     return batch.unflatten(with_gradient(scores.value, batch.columns(free), slope))
 

@@ -34,6 +34,7 @@ from fsptorch.protocol.experiment import Experiment, readout
 _FINEST = 1e-9 * LEAST
 _MOST_ERROR = 1e5  # Times the tolerance. With very many cells, a relative error would be too much.
 _RELATIVE = 3.0  # The error estimated for a step, over that allowed to each cell's probability.
+_MISSED = 0.1  # A cell's information that may be lost. Near a rate's 0, little p carries much.
 _STEPS = 30  # The leak, over the error of a step.
 _LONGEST_ADJOINT = 1e10  # The largest n / p for which the adjoint pass is accurate.
 
@@ -196,6 +197,7 @@ class _Reader(Reader):
         # The value, its ceiling, n / p, and that times the loss; the least p, and its entry.
         self.numbers, self.rarest = np.zeros((4, *shape)), np.full((2, *shape), np.inf)
         self.matrices = job.scores.value.new_zeros(*shape, 1 + width, width)
+        self.missed = np.zeros(len(task.samples))
 
     def _add(self, tally: Tally, spots: Ints) -> None:
         """Protocols that begin alike share readings, so a reading may serve several spots."""
@@ -216,9 +218,7 @@ class _Reader(Reader):
         counts = snapshots.states @ readout(tally.view, problem.model.species).T
         detection = Detection(tally.view, problem.batch, problem.free)
         lost = snapshots.loss[:, 0, 0].cpu().numpy()
-        if problem.free:  # With s but no p, what is lost holds far more than a cell's information.
-            missed = snapshots.loss.diagonal(dim1=1, dim2=2).amax(1).cpu().numpy()
-            self.job.scores.opened.update(sample[missed > 1].tolist())
+        np.maximum.at(self.missed, np.searchsorted(self.task.samples, sample), snapshots.missed)
         numbers, rarest = np.zeros((4, len(z))), np.full((2, len(z)), np.inf)
         matrices = z.new_zeros(len(z), *self.matrices.shape[2:])
         for found in tally.find(detection, z, counts, sample, line):
@@ -259,6 +259,7 @@ class _Reader(Reader):
         value, ceiling, steepest, error = self.numbers.sum(2)
         allowed, free = _allowed(problem, ceiling), slice(1, 1 + len(problem.free))
         doubt = np.stack([error, steepest * problem.step_tolerance]).clip(max=1e290) / allowed
+        doubt[0] = np.maximum(doubt[0], self.missed / _MISSED)
         ruled_out = self.rarest[0].min(1) < LEAST
         for i in np.flatnonzero(ruled_out):
             scores.failed[int(samples[i])] = self._reason(problem, int(i))

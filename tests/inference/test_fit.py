@@ -307,3 +307,17 @@ def test_a_full_disk_leaves_the_earlier_draws(tmp_path, monkeypatch):
     with pytest.raises(ft.InputError, match="No space"):
         found.save(tmp_path / "draws")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"]
+
+
+@pytest.mark.parametrize(
+    ("initial", "time"), [({}, 60), (ft.Stationary(), 0)], ids=["empty", "at rest"]
+)
+def test_a_start_at_which_a_rate_is_zero_does_not_pass_for_the_maximum(initial, time):
+    reactions = [" -> A; 10 * p", " -> X; 10 * (1 - p)", "A -> ; A", "X -> ; X / 4"]
+    model = ft.Model(reactions, {"p": 1}, initial=initial)
+    data = ft.simulate(model, ft.Experiment([time], 200, ["A + X"]), {"p": 0.7})
+    found = ft.fit(model, data, bounds={"p": (0.5, 1)}, starts=1)
+    mean = data.samples[0].values.mean()
+    assert float(found.theta["p"]) == pytest.approx((40 - mean) / 30, abs=1e-3)
+    with pytest.raises(ft.ModelError, match="would allow new counts"):
+        ft.fisher(model, ft.Experiment([time], 1, ["A + X"]))
