@@ -52,6 +52,14 @@ class Tape:
         self.wanted = any(tensor.requires_grad for tensor in self._inputs)
         self.problem = replace(problem, batch=replace(problem.batch, values=values.detach()))
 
+    @property
+    def free(self) -> tuple[str, ...]:
+        """The parameters whose sensitivities could give the whole gradient, if there are such."""
+        batch = self.problem.batch
+        free = batch.tracked or batch.names
+        alone = self.wanted and len(self._inputs) == 1 and len(free) <= _MOST_FREE
+        return free if alone and batch.columns(free).all() else ()
+
     def attach(
         self,
         result: Tensor,
@@ -91,8 +99,7 @@ class Tape:
     def _push(self, slope: Tensor, forward: Forward) -> list[Tensor]:
         """By sensitivities; nothing if those do not serve."""
         batch = self.problem.batch
-        free = batch.tracked or batch.names
-        if len(self._inputs) > 1 or len(free) > _MOST_FREE or not batch.columns(free).all():
+        if not (free := self.free):
             return []
         with torch.inference_mode(False), torch.no_grad():
             found, effect = forward(replace(self.problem, free=free), slope)

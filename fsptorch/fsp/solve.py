@@ -1,6 +1,7 @@
 """Solve the master equation for one experiment."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +12,8 @@ from torch import Tensor
 from fsptorch.dynamics.drive import Drive
 from fsptorch.dynamics.reversal import Loss
 from fsptorch.dynamics.setup import Setup
-from fsptorch.engine.operator import Floats, Ints
+from fsptorch.engine.operator import Floats, Ints, padded
+from fsptorch.errors import Error
 from fsptorch.fsp.lattice import Counts, Lattice, distinct, locate
 from fsptorch.fsp.mixture import projected, settled
 from fsptorch.fsp.problem import Problem
@@ -28,6 +30,7 @@ Moment = tuple[str, int]
 Reduction = Callable[[Snapshots], Tensor]  # What is kept in place of their z.
 _MISSED = 1e-12  # The (Σ |s|)² that a gradient may leave out.
 _LOST = 1e-9  # The usual leak. Times the lost Σ s² / p, it bounds the lost (Σ |s|)².
+_LIGHT = 16_000  # Numbers in a block, on which a solve is mostly Python.
 _MOST_SENSITIVITIES = 4e6  # Of one member. Beyond, the adjoint pass needs less memory.
 
 
@@ -74,7 +77,8 @@ def solution_of(problem: Problem, experiment: Experiment, moment: Moment | None 
     """Solve one problem, with any hidden species in view."""
     tape, batch = StateTape(problem, [experiment]), problem.batch
     with torch.inference_mode(False):
-        kept, effort = _solved(tape.problem, experiment, moment, _distributions)
+        early = _with_sensitivities(tape, experiment, moment)
+        kept, effort = early or _solved(tape.problem, experiment, moment, _distributions)
     readings = np.array(Tree(problem.model, [experiment]).readings[0])
     states, p, lost = _assembled(kept, len(batch), readings)
 
@@ -85,7 +89,10 @@ def solution_of(problem: Problem, experiment: Experiment, moment: Moment | None 
     def forward(sensitive: Problem, slope: Tensor) -> tuple[Tensor, Tensor]:
         weights = added(slope[:, 0], readings)
         reduce = partial(_weighed, states, weights)
-        parts = _solved(replace(sensitive, on_states=None), experiment, moment, reduce)[0]
+        if early:
+            parts = [replace(part, z=reduce(part)) for part in kept]
+        else:
+            parts = _solved(replace(sensitive, on_states=None), experiment, moment, reduce)[0]
         found = weights.new_zeros(*weights.shape[:2], 3, sensitive.width)
         for part in parts:
             found[part.sample, part.mark] = part.z
@@ -108,6 +115,20 @@ def solution_of(problem: Problem, experiment: Experiment, moment: Moment | None 
     )
 
 
+def _with_sensitivities(
+    tape: StateTape, experiment: Experiment, moment: Moment | None
+) -> tuple[list[Snapshots], Effort] | None:
+    """The whole readings, if a gradient is wanted and they cost less than a second solve."""
+    problem, columns = tape.problem, padded(1 + len(tape.free))
+    most = min(_LIGHT, _MOST_SENSITIVITIES / len(experiment.times)) / (len(problem.batch) * columns)
+    if tape.free and most > 50:
+        method = replace(problem.method, max_states=min(int(most), problem.method.max_states))
+        with suppress(Error):  # The distributions alone may still be had.
+            sensitive = replace(problem, free=tape.free, method=method)
+            return _solved(sensitive, experiment, moment, lambda snapshots: snapshots.z)
+    return None
+
+
 def _solved(
     problem: Problem, experiment: Experiment, moment: Moment | None, reduce: Reduction
 ) -> tuple[list[Snapshots], Effort]:
@@ -117,7 +138,7 @@ def _solved(
 
 
 def _distributions(snapshots: Snapshots) -> Tensor:
-    return snapshots.z[..., :1].clamp_min(0)
+    return snapshots.z[..., :1].clone()  # Without the halo.
 
 
 def _weighed(states: Counts, weights: Tensor, snapshots: Snapshots) -> Tensor:
@@ -147,9 +168,12 @@ def _assembled(
     for part in parts:
         filled[own := part.sample * count + part.mark] = True
         rows = torch.from_numpy(own).to(p.device)
-        p.index_copy_(0, rows, added(part.z, index.find(part.states), len(states))[..., 0])
+        p.index_copy_(
+            0, rows, added(part.z[..., :1], index.find(part.states), len(states))[..., 0]
+        )
         lost.index_copy_(0, rows, part.loss[:, 0, 0])
     assert filled.all()
+    p.clamp_min_(0)
     times = slice(None) if np.array_equal(readings, np.arange(count)) else readings
     return states, p.view(samples, count, -1)[:, times], lost.view(samples, count)[:, times]
 
