@@ -168,9 +168,7 @@ def _assembled(
     for part in parts:
         filled[own := part.sample * count + part.mark] = True
         rows = torch.from_numpy(own).to(p.device)
-        p.index_copy_(
-            0, rows, added(part.z[..., :1], index.find(part.states), len(states))[..., 0]
-        )
+        p.index_copy_(0, rows, added(part.z[..., :1], index.find(part.states), len(states))[..., 0])
         lost.index_copy_(0, rows, part.loss[:, 0, 0])
     assert filled.all()
     p.clamp_min_(0)

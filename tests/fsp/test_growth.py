@@ -80,11 +80,13 @@ def test_the_guess_passes_through_short_lived_intermediates(stages):
     assert guess[:, :-1].max() < 8
 
 
-def test_threads_find_the_same_states_and_the_same_result(threads, eager):
+@pytest.mark.parametrize("decay", ["P", "P * (1 + t / 4)"])
+def test_threads_find_the_same_states_and_the_same_result(decay, threads, eager):
+    model = GENE.replace(reactions=[*GENE.__getstate__()["reactions"][:-1], f"P -> ; {decay}"])
     experiment, found = ft.Experiment([1, 6], 1, ["P"]), []
     for count in 1, 3:
         threads(count)
-        found.append((ft.solve(GENE, experiment), ft.fisher(GENE, experiment)))
+        found.append((ft.solve(model, experiment), ft.fisher(model, experiment)))
         assert torch.get_num_threads() == sharing.available() == count
     (one, fisher), (three, again) = found
     assert torch.equal(one.states, three.states)

@@ -8,17 +8,20 @@ import numba
 import numpy as np
 
 from fsptorch.engine.compiled import uncounted
+from fsptorch.engine.kernels import team
 from fsptorch.engine.kernels.lanes import aligned, fma, held, load, splat, store
 from fsptorch.engine.kernels.pace import CLOCK, LENGTH, OUTPUT, STEPS, adapted, place, planned
 from fsptorch.engine.kernels.products import product
 from fsptorch.engine.nonlinear.dormand_prince import tableau
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.pieces import Pieces
+from fsptorch.engine.threads import in_step, shares
 
-STAGES = 12
-VECTORS = STAGES + 3  # The slopes, z, the next stage, and zeros.
+STAGES = _ZEROS = 12
+VECTORS = STAGES + 4  # The slopes, zeros, z, and two stages.
 STABLE = 2.95  # Rate × step. Further, noise would grow in the fastest rows up to the tolerance.
 _LIKE = (0,) * 16
+_LOAD = 0.5  # Of a number in those, for `shares`: a part's stage should take 60 µs.
 
 
 class Job(NamedTuple):
@@ -55,7 +58,14 @@ def advance(job: Job, pieces: Pieces, *others: Any) -> None:
     """Take some steps. The others are the outputs, the tolerances, and those of an `Advance`."""
     room = aligned(VECTORS, len(_LIKE) * (2 + (job.z.shape[1] + job.margin) // len(_LIKE)))
     work = room, np.empty(2 * job.built.shape[1]), np.empty(pieces.series.shape[3])
-    _advance((*job,), (*pieces,), _tableau(), work, *others)
+    parts, rows = shares(room.size, _LOAD), len(job.shape[2]) - 1
+    cuts = np.append(rows * np.arange(parts) // parts // len(_LIKE) * len(_LIKE), rows)
+    crew = cuts, team.tally(parts * (parts > 1), 0), team.tally(1, 0), np.zeros(6)
+    arguments = (*job,), (*pieces,), _tableau(), work, crew
+    if parts == 1:
+        _advance(*arguments, 0, *others)
+    else:
+        in_step(lambda part, _: _advance(*arguments, part, *others), parts, 1)
 
 
 @cache
@@ -71,25 +81,38 @@ def _advance(
     pieces: Any,
     scheme: Any,
     work: Any,
+    crew: Any,
+    own: int,
     outputs: Any,
     tolerances: Any,
     state: Floats,
     members: Ints,
     budget: int,
-) -> None:
-    packed, shape, margin, values, places, which, built, leaving, twins, fastest, z = job
+) -> bool:
+    """Thread 0 leads, and posts each stage. Another returns true if it is kept waiting.
+
+    The crew has the rows at which parts are cut, their tally, that of the posts, and the order.
+    """
+    _, _, margin, values, places, which, built, leaving, twins, fastest, z = job
     (_, piece_begin, edges, series), (nodes, weights) = pieces, scheme
-    (room, rates, basis), (begin, offsets, result) = work, outputs
-    slopes, now, stage, zeros = room[:STAGES], room[-3], room[-2], room[-1]
+    (room, rates, basis), (begin, offsets, result), (_, tally, posts, order) = work, outputs, crew
+    turn, now, source, target = 0, _ZEROS + 1, _ZEROS + 2, _ZEROS + 3
+    while own:
+        turn = max(turn, tally[own, team.BEGUN]) + 1
+        if not team.wait(posts, turn, room.size):
+            return True
+        if order[0] < 0:
+            return False
+        _stage(job, room, weights, crew, own, turn)
     for m in members:
         if budget <= 0:
-            return
-        _copy(z[m], now[margin:])
+            break
+        _copy(z[m], room[now, margin:])
         clock, length = state[m, CLOCK], state[m, LENGTH]
         q, piece = int(state[m, OUTPUT]), piece_begin[m]
         while q < begin[m + 1] and length > 0 and budget > 0:
             if clock >= offsets[q]:
-                _copy(now[margin:], result[q])
+                _copy(room[now, margin:], result[q])
                 q += 1
                 continue
             piece = planned(pieces, m, piece, clock, length, offsets[q])[0]
@@ -102,17 +125,43 @@ def _advance(
                 _rates(series[piece], x, built[m], basis, rates)
                 for n in range(len(places)):
                     values[m, np.uint64(places[n])] = rates[np.uint64(which[n])]
-                _multiply(packed, values[m], stage if s else now, slopes[s], shape)
-                _combine(now, slopes, weights[s], step, stage)
-            for n in 1, 2:  # The errors take the places of two slopes that they do not read.
-                _combine(zeros, slopes, weights[STAGES - 1 + n], step, slopes[n])
-            excess = _excess(stage, slopes[1], slopes[2], tolerances)
+                turn, source, target = turn + 1, target, source
+                order[0], order[1], order[2], order[3] = m, s, now, source if s else now
+                order[4], order[5] = target, step
+                team.finish(posts, 0, turn)
+                _stage(job, room, weights, crew, own, turn)
+                while not team.wait(tally, turn, room.size):
+                    pass
+            excess = _excess(room[target], room[1], room[2], tolerances)
             if excess <= 1:
-                clock, now, stage = end, stage, now
+                clock, now, target = end, target, now
             length = adapted(length, step, excess, clock)
             state[m, STEPS], budget = state[m, STEPS] + 1, budget - 1
-        _copy(now[margin:], z[m])
+        _copy(room[now, margin:], z[m])
         state[m, CLOCK], state[m, LENGTH], state[m, OUTPUT] = clock, length, q
+    order[0] = -1
+    team.finish(posts, 0, turn + 1)
+    return False
+
+
+@uncounted
+def _stage(job: Any, room: Floats, weights: Floats, crew: Any, own: int, turn: int) -> None:
+    """The slope and the next stage, in the parts that fall to this thread."""
+    (packed, shape, _, values), (cuts, tally, _, order) = job[:4], crew
+    for n in range(len(cuts) - 1):
+        part = (own + n) % (len(cuts) - 1)
+        if not team.begin(tally, part, turn):
+            continue
+        table, s, step = values[int(order[0])], int(order[1]), order[5]
+        now, u, result = room[int(order[2])], room[int(order[3])], room[int(order[4])]
+        for i in range(cuts[part], cuts[part + 1]):
+            store(room[s], i, product(packed, table, u, held(load(u, i, shape[0])), i, shape))
+        top, bottom = cuts[part] * len(shape[0]), cuts[part + 1] * len(shape[0])
+        _combine(now, room, weights[s], step, result, top, bottom)
+        # The two errors take the places of slopes that they do not read.
+        for e in range(1, 3 if s == STAGES - 1 else 1):
+            _combine(room[_ZEROS], room, weights[s + e], step, room[e], top, bottom)
+        team.finish(tally, part, turn)
 
 
 @uncounted
@@ -148,14 +197,16 @@ def _fastest(leaving: Floats, twins: Ints, values: Floats, width: int) -> float:
     return fastest
 
 
-@numba.njit(inline="always")
-def _multiply(packed: Any, table: Floats, u: Floats, slope: Floats, shape: Any) -> None:
-    for i in range(len(shape[2]) - 1):
-        store(slope, i, product(packed, table, u, held(load(u, i, shape[0])), i, shape))
-
-
 @uncounted
-def _combine(start: Floats, slopes: Floats, weights: Floats, step: float, result: Floats) -> None:
+def _combine(
+    start: Floats,
+    slopes: Floats,
+    weights: Floats,
+    step: float,
+    result: Floats,
+    top: int,
+    bottom: int,
+) -> None:
     """The slopes that have a weight are the first, and one run of others."""
     first, last, count = 1, len(weights), len(start) // len(_LIKE)
     while not weights[last - 1]:
@@ -163,7 +214,7 @@ def _combine(start: Floats, slopes: Floats, weights: Floats, step: float, result
     while first < last and not weights[first]:
         first += 1
     h = splat(step, _LIKE)
-    for i in range(count):
+    for i in range(top // len(_LIKE), -(-bottom // len(_LIKE))):
         total = fma(splat(weights[0], _LIKE), load(slopes, i, _LIKE), splat(0.0, _LIKE))
         for s in range(np.uint64(first), np.uint64(last)):
             total = fma(splat(weights[s], _LIKE), load(slopes, s * count + i, _LIKE), total)
