@@ -70,14 +70,12 @@ def _job(request: Request, slots: Ints) -> dopri.Job:
     """Given the slots that vary."""
     (count, _, width), table = request.z.shape, request.operator.table[request.matrix]
     pattern, twins = _twinned(request.operator, slots)
-    built = table.numpy().take(slots, 1).reshape(count, -1)
+    built = table.numpy().take(slots, 1).reshape(count, len(slots) * width)
     leaving = -table.numpy()[..., 0].take(pattern.slot.numpy()[:, 0], 1)
     table = torch.cat([table, table.new_zeros(count, len(slots), width)], 1)
-    number, moving = (
-        np.full(table.shape[1:], -1),
-        np.append(slots, -1 - np.arange(len(slots))[::-1]),
-    )
-    number[moving] = np.arange(2 * built.shape[1]).reshape(-1, width)
+    number = np.full(table.shape[1:], -1)
+    moving = np.append(slots, np.arange(-len(slots), 0))
+    number[moving] = np.arange(len(moving) * width).reshape(len(moving), width)
     if width == 1:
         runs = Runs.of(pattern)
         layout = runs.packed, runs.shape, LANES

@@ -155,6 +155,13 @@ def test_a_wide_set_with_a_varying_birth_and_decay():
         assert fim_error(fim, slopes / means.ravel() @ slopes.T) < 1e-4
 
 
+def test_a_wide_set_beside_a_varying_rate_that_it_does_not_feel():
+    steady = RELAY.replace(reactions=[" -> A; k", "A -> B; e * A", "B -> ; g * B"])
+    beside = steady.replace(reactions=[*steady.__getstate__()["reactions"], " -> Z; t"])
+    found, exact = (ft.fisher(m, ft.Experiment([3], 1, ["A", "B"])) for m in (beside, steady))
+    assert fim_error(found, exact) < 1e-4
+
+
 def test_a_wide_set_keeps_a_cell_far_in_the_tail():
     cell = {"time": [4], "A": [45], "B": [70]}
     exact = stats.poisson.logpmf([45, 70], relayed(12, 1.5, 0.4).real[:, 1]).sum()
