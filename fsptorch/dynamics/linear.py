@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -17,7 +17,7 @@ from fsptorch.dynamics.system import Collector, Leg, System
 from fsptorch.engine.adjoint import Pairs, graded, quadrature, table_gradient
 from fsptorch.engine.integrator import Integrator, Stalled
 from fsptorch.engine.march import March, filled
-from fsptorch.engine.operator import Floats, Operator
+from fsptorch.engine.operator import Floats, Ints, Operator
 
 
 class LinearSystem(System):
@@ -26,10 +26,12 @@ class LinearSystem(System):
     Attributes:
         integrator: How to take a step.
         tolerance: The error allowed in one.
+        rates: For a Markov generator, gives the slots that vary and their part of the table.
     """
 
     integrator: Integrator
     tolerance: float
+    rates: Callable[[Conditions], tuple[Ints, Tensor]] | None = None
 
     @abstractmethod
     def operator(self, conditions: Conditions, graph: bool = False) -> Operator:
@@ -67,6 +69,8 @@ class LinearLeg(Leg):
     ) -> Tensor:
         """Z at each time, from z at the first. `dense` and `ends` are as for `March`."""
         march = self._march(z.clone(), times, 1, Pairs(0), lambda operator: operator, dense)
+        if march.varying and ends is not None:  # Panels need the ends of short steps.
+            march.varying = replace(march.varying, rates=None)
         jumps = Jumps(self.drive, self.system.slope)
         with self._stalling(march, times[:, 0], 1):
             return march.finish(
@@ -95,15 +99,16 @@ class LinearLeg(Leg):
         change: Callable[[Operator], Operator],
         dense: bool,
     ) -> March:
-        system, varying = self.system, None
+        system, rates, varying = self.system, self.system.rates, None
         if self.drive.varies:
             own = self.drive.varying(
                 lambda _, conditions: change(system.operator(conditions)),
                 times[:, 0],
                 -self.operator.spectrum[0] / 2,
                 direction,
+                rates and (lambda _, conditions: rates(conditions)),
             )
-            varying = pairs.varying(own)
+            varying = replace(pairs.varying(own), transposed=direction < 0)
         local = np.maximum.accumulate(np.abs(times - times[:, :1]), 1).repeat(pairs.size, 0)
         room = system.problem.budget.room
         return March(z, local, system.integrator, system.tolerance, room, varying, dense)

@@ -90,16 +90,27 @@ class Pairs:
     def varying(self, own: Varying) -> Varying:
         """For the pairs, from one for the members whose matrices have been through `table`."""
 
-        def matrices(pairs: Ints, times: Floats) -> Operator:
+        def distinct(pairs: Ints, times: Floats) -> tuple[Ints, Floats, Ints]:
             # The pairs of a member often ask for the same time.
             keys, place = np.unique(
                 np.stack([pairs // self.size, times]), axis=1, return_inverse=True
             )
-            operator = own.matrices(keys[0].astype(np.int64), keys[1])
-            return operator.take(place.ravel() * self.size + pairs % self.size)
+            return keys[0].astype(np.int64), keys[1], place.ravel() * self.size + pairs % self.size
 
+        def matrices(pairs: Ints, times: Floats) -> Operator:
+            members, times, place = distinct(pairs, times)
+            return own.matrices(members, times).take(place)
+
+        def rates(pairs: Ints, times: Floats) -> tuple[Ints, Tensor]:
+            assert own.rates is not None
+            members, times, place = distinct(pairs, times)
+            slots, table = own.rates(members, times)
+            return slots, self.table(table)[place]
+
+        if not self.count:
+            return own
         fences, rate, halts = (a.repeat(self.size, 0) for a in (own.fences, own.rate, own.halts))
-        return Varying(matrices, fences, own.nudge, rate, halts) if self.count else own
+        return Varying(matrices, fences, own.nudge, rate, halts, own.rates and rates)
 
     def split(self, adjoint: Tensor) -> Tensor:
         """(member · pair, row, 2)."""

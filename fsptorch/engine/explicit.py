@@ -1,4 +1,4 @@
-"""A Markov generator whose rates vary, by Dormand and Prince's explicit steps of order 8.
+"""A Markov generator whose rates vary, or its transpose, by Dormand and Prince's explicit steps of order 8.
 
 Only the varying rates are set anew for each stage. The diagonal keeps the values that it was built
 with, and each varying entry gets a twin on the diagonal, which takes out what the entry has gained.
@@ -43,6 +43,9 @@ class RungeKutta(SelfPaced):
         cost = self._products(outlook.operator) if self._suits(outlook) else np.inf
         return (1 + rho / dopri.STABLE) * cost
 
+    def _suits(self, outlook: Outlook) -> bool:
+        return outlook.readable and self._runs_on(outlook.operator)
+
     def _products(self, operator: Operator) -> float:
         return 2.0 * dopri.STAGES
 
@@ -55,7 +58,10 @@ class RungeKutta(SelfPaced):
         if (rise := _events(pieces) / _longest(request.operator)).max() > _STEEP:
             return self._failed(request, span / np.where(rise > _STEEP, np.fmin(rise, 30), 1))
 
-        job, result = _job(request, pieces.slots), request.z[request.owner]
+        job, result = (
+            _job(request, pieces.slots, request.window.varying.transposed),
+            request.z[request.owner],
+        )
         outputs = request.begin, request.offsets, result.flatten(1).numpy()
         fine = request.tolerance < FINEST  # The far tail has to be right.
         tolerances = request.relative * fine, request.tolerance, result.shape[2]
@@ -66,10 +72,10 @@ class RungeKutta(SelfPaced):
         return outcome
 
 
-def _job(request: Request, slots: Ints) -> dopri.Job:
+def _job(request: Request, slots: Ints, transposed: bool) -> dopri.Job:
     """Given the slots that vary."""
     (count, _, width), table = request.z.shape, request.operator.table[request.matrix]
-    pattern, twins = _twinned(request.operator, slots)
+    pattern, twins = _twinned(request.operator, slots, transposed)
     built = table.numpy().take(slots, 1).reshape(count, len(slots) * width)
     leaving = -table.numpy()[..., 0].take(pattern.slot.numpy()[:, 0], 1)
     table = torch.cat([table, table.new_zeros(count, len(slots), width)], 1)
@@ -97,7 +103,7 @@ def _events(pieces: Pieces) -> Floats:
     return np.add.reduceat(largest * np.diff(pieces.edges)[:, 0], pieces.begin[:-1])
 
 
-def _twinned(operator: Operator, slots: Ints) -> tuple[Operator, Ints]:
+def _twinned(operator: Operator, slots: Ints, transposed: bool) -> tuple[Operator, Ints]:
     """The pattern with the twins, whose slots follow the table's; and those of each row.
 
     These are (row, twin), as places in `slots`, and filled up with −1.
@@ -106,7 +112,9 @@ def _twinned(operator: Operator, slots: Ints) -> tuple[Operator, Ints]:
         number, size = np.full(operator.table.shape[1], -1), operator.size
         number[slots] = np.arange(len(slots))
         entries = number[operator.slot.numpy().T]
-        column, entries = operator.source.numpy().T[entries >= 0], entries[entries >= 0]
+        present = entries >= 0
+        column = present.nonzero()[1] if transposed else operator.source.numpy().T[present]
+        entries = entries[present]
         order = np.argsort(column, kind="stable")
         column, entries = column[order], entries[order]
         turn = np.arange(len(column)) - np.searchsorted(column, column)

@@ -28,7 +28,8 @@ class Extrapolation(SelfPaced):
         """Through all the stops in sight."""
         operator, varies = outlook.operator, outlook.rate is not None
         if not (
-            self._suits(outlook)
+            outlook.relative
+            and self._runs_on(operator)
             and (varies or outlook.tolerance < _FINE)
             and operator.envelope.widest <= band.WIDEST
             and len(_band(operator))

@@ -39,6 +39,7 @@ class Outlook:
         clear: (member,), the time to the next fence.
         halt: (member,), the time to the next halt.
         rate: (member,), if the matrices vary, their largest diagonal now.
+        readable: Whether their varying rates can be had apart.
         scouted: Whether another stepper has offered to find out `calm`.
     """
 
@@ -54,6 +55,7 @@ class Outlook:
     clear: Floats | float = np.inf
     halt: Floats | float = np.inf
     rate: Floats | None = None
+    readable: bool = False
     scouted: bool = False
 
     @property

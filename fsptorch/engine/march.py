@@ -119,7 +119,8 @@ class March:
             ).max(1)
             for own in self.varying.clear(live, self.clock[live])
         )
-        return replace(outlook, clear=clear, halt=halt, rate=self.varying.rate[live])
+        rate, readable = self.varying.rate[live], self.varying.rates is not None
+        return replace(outlook, clear=clear, halt=halt, rate=rate, readable=readable)
 
     def attempt(self, operator: Operator, matrix: Ints) -> Attempt:
         """Compute one step for some live members; member m uses the operator's `matrix[m]`."""

@@ -25,9 +25,8 @@ Advance = Callable[[Floats, Ints, int], None]  # Given the states, some members,
 class SelfPaced(UsesKernel, Stepper):
     """For a Markov generator on the CPU. One request may pass many stops and fences."""
 
-    def _suits(self, outlook: Outlook) -> bool:
-        on_cpu = outlook.operator.table.device.type == "cpu"
-        return bool(outlook.relative) and on_cpu and self.kernel in ("auto", "numba")
+    def _runs_on(self, operator: Operator) -> bool:
+        return operator.table.device.type == "cpu" and self.kernel in ("auto", "numba")
 
     @abstractmethod
     def _products(self, operator: Operator) -> float:
@@ -35,7 +34,8 @@ class SelfPaced(UsesKernel, Stepper):
 
     def _pieces(self, request: Request) -> Pieces | None:
         if request.window:
-            return Pieces.of(request.window, 0.1 * request.relative, request.tolerance)
+            relative = 0.1 * request.relative or 1e3 * request.tolerance
+            return Pieces.of(request.window, relative, request.tolerance)
         return Pieces.constant(request.offsets[request.last], request.z.shape[2])
 
     def _failed(self, request: Request, reach: Floats) -> Outcome:

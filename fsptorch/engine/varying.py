@@ -20,7 +20,8 @@ class Varying:
         rate: (member,), the largest diagonal that was last seen.
         halts: Like the fences, those at which the caller has to act.
         rates: Like `matrices`, but only the slots that vary, apart from the diagonal's, and
-            their part of the table.
+            their part of the table. Each column of A must sum to 0.
+        transposed: Whether it is each row that does.
     """
 
     matrices: Callable[[Ints, Floats], Operator]
@@ -29,6 +30,7 @@ class Varying:
     rate: Floats
     halts: Floats
     rates: Callable[[Ints, Floats], tuple[Ints, Tensor]] | None = None
+    transposed: bool = False
 
     def clear(self, members: Ints, clock: Floats) -> list[Floats]:
         """The times to each member's next fence, and to its next halt."""

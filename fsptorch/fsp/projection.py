@@ -21,7 +21,7 @@ from fsptorch.errors import LimitError
 from fsptorch.fsp import limits
 from fsptorch.fsp.lattice import Counts, distinct, locate
 from fsptorch.fsp.problem import Problem
-from fsptorch.fsp.rates import build_operator
+from fsptorch.fsp.rates import build_operator, timed_rates
 from fsptorch.fsp.states import StateSet
 from fsptorch.fsp.stationary import initial
 from fsptorch.protocol.experiment import Experiment
@@ -63,6 +63,7 @@ class Projection(LinearSystem):
         self.problem, self.space, self.size = problem, space, len(space.states)
         self.integrator = problem.method.integrator
         self.tolerance = max(1e-2 * problem.step_tolerance, 1e-13)
+        self.rates = lambda conditions: timed_rates(space, conditions)[:2]
 
     def operator(self, conditions: Conditions, graph: bool = False) -> Operator:
         """The generator."""

@@ -1,4 +1,4 @@
-"""The gradient of a mean by the adjoint pass, beside SciPy's forward sensitivities."""
+"""The gradient of a mean, beside SciPy's forward sensitivities."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,7 +11,8 @@ import fsptorch as ft
 from scripts.benchmarks import baselines, systems
 from scripts.benchmarks.rows import Row, timed
 
-_CASES = ["10 states", "1 species", "30 parameters", "2 species, stiff", "4 species", "100 pulses"]
+_CASES = ["10 states", "1 species", "30 parameters", "2 species, stiff", "4 species"]
+_CASES += ["bursts of 20", "a smooth signal", "100 pulses"]
 
 
 def _theirs(job: baselines.Job, setting: baselines.Setting, deadline: float = np.inf) -> np.ndarray:

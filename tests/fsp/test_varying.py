@@ -155,6 +155,14 @@ def test_a_wide_set_with_a_varying_birth_and_decay():
         assert fim_error(fim, slopes / means.ravel() @ slopes.T) < 1e-4
 
 
+def test_the_adjoint_pass_on_a_wide_set():
+    time, g = (torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in ([1.0], 0.4))
+    ft.solve(RELAY, ft.Experiment(time), {"g": g}).mean("B").backward()
+    a, b = relayed(12, 1.5, 0.4 + 1e-20j)[:, 0]
+    exact = 1.5 * a.real - 0.4 * (1 + 3 / np.e) * b.real, 1e20 * b.imag
+    assert (float(time.grad), float(g.grad)) == pytest.approx(exact, rel=1e-6)
+
+
 def test_a_wide_set_beside_a_varying_rate_that_it_does_not_feel():
     steady = RELAY.replace(reactions=[" -> A; k", "A -> B; e * A", "B -> ; g * B"])
     beside = steady.replace(reactions=[*steady.__getstate__()["reactions"], " -> Z; t"])
