@@ -9,9 +9,9 @@ from .design.ranking import Ranking as Ranking
 from .design.space import Grid as Grid
 from .engine.automatic import Automatic as Automatic
 from .engine.rational import ShiftInvert as ShiftInvert
-from .engine.runge_kutta import Torchdiffeq as Torchdiffeq
 from .engine.series import Chebyshev as Chebyshev
 from .engine.series import Uniformization as Uniformization
+from .engine.torchdiffeq import Torchdiffeq as Torchdiffeq
 from .errors import Error as Error
 from .errors import InputError as InputError
 from .errors import LimitError as LimitError

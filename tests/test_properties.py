@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.linalg import expm
 
 import fsptorch as ft
 from fsptorch.engine.extrapolation import Extrapolation
@@ -95,6 +96,22 @@ def test_the_triton_kernel(seed):
     method = ft.FSP(integrator=ft.Automatic(kernel="triton"))
     found = ft.fisher(network.model, network.experiment, method=method, device=CARD)
     assert_information(found, network.information())
+
+
+@pytest.mark.parametrize("seed", SEEDS[: max(6, len(SEEDS) // 2)])
+def test_bursts_that_use_up_their_own_species(seed):
+    used, (b, k, g) = seed % 3, np.random.default_rng(seed).uniform([0.5, 0.5, 1], [2, 3, 2])
+    x, size = np.arange(300), np.arange(300)[:, None] - np.arange(300) + used
+    flows = k * (x >= used) * x / (4 + x) * (size >= 0) * (b / (1 + b)) ** abs(size) / (1 + b)
+    flows += np.diag(g * x[1:], 1)
+    p = expm(2 * (flows - np.diag(flows.sum(0))))[None, :, 5]
+    burst = f"{' + '.join('X' * used)} -> geometric({b}) X; {k} * (X >= {used}) * X / (4 + X)"
+    model = ft.Model([burst, f"X -> ; {g} * X"], initial={"X": 5})
+    for integrator in ft.Automatic(), ft.Chebyshev():
+        found = ft.solve(
+            model, ft.Experiment([2]), method=ft.FSP(integrator=integrator), device=CARD
+        )
+        assert_distribution(found, "X", p)
 
 
 class Explicit(ft.Automatic):

@@ -27,8 +27,8 @@ from fsptorch.design.space import Space, describe
 from fsptorch.dynamics.setup import Method
 from fsptorch.engine.automatic import Automatic
 from fsptorch.engine.rational import ShiftInvert
-from fsptorch.engine.runge_kutta import Torchdiffeq
 from fsptorch.engine.series import Chebyshev, Uniformization
+from fsptorch.engine.torchdiffeq import Torchdiffeq
 from fsptorch.errors import InputError, located, unknown
 from fsptorch.fsp.method import FSP
 from fsptorch.information.criteria import A, Criterion, D, Ds, E

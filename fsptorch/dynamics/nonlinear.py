@@ -18,7 +18,7 @@ from fsptorch.engine.duals import as_rows, from_rows
 from fsptorch.engine.integrator import Stalled
 from fsptorch.engine.march import filled
 from fsptorch.engine.nonlinear.control import Control
-from fsptorch.engine.nonlinear.gauge import Gauge, allowed, deviations, regrown
+from fsptorch.engine.nonlinear.gauge import Gauge, allowed, deviations, regrown, strides
 from fsptorch.engine.nonlinear.stages import Field, Stages
 from fsptorch.engine.operator import Floats, Mask
 from fsptorch.engine.scalar.routine import Routine
@@ -239,6 +239,7 @@ class NonlinearLeg(Leg):
             lambda: allowed(system.gauge, stride.steps),
             system.kinked,
             guarded=z.requires_grad,
+            strides=partial(strides, system.gauge) if system.gauge.narrow else None,
         )
         first = stride.pace / longest if stride.pace < np.inf else 0.01
         y = z[..., : 1 + len(system.problem.free)].permute(1, 2, 0)

@@ -18,6 +18,7 @@ _KINKED = torch.minimum, torch.maximum, torch.abs
 _PLAIN = operator.add, operator.sub, operator.neg, operator.pos, operator.mul
 _SIGNED = operator.sub, torch.log, torch.log2, torch.log10, torch.sin, torch.cos
 _BRANCHED = operator.pow, torch.sqrt, torch.log, torch.log2, torch.log10
+_FIXED, _COUNT, _DIFFERENCE, _BELL = range(4)
 _ASIDE = 1e-6  # A quantity may rest on a zero, where only the solver's error would cross it.
 
 
@@ -29,6 +30,28 @@ def has_kinks(model: Model, expressions: Sequence[Expression]) -> bool:
 def has_branches(model: Model, expressions: Sequence[Expression]) -> bool:
     """Whether they may be undefined for a negative number."""
     return any(f in _BRANCHED or isinstance(f, Function) for f in _functions(model, expressions))
+
+
+def has_bells(model: Model, expressions: Sequence[Expression]) -> bool:
+    """Whether they have a steep function of a count, or a power or inverse of a difference."""
+
+    def kind(function: Any, *values: Any) -> int:
+        *others, last = kinds = [_FIXED if isinstance(each, Tensor) else each for each in values]
+        if function in (operator.sub, torch.log, torch.log2, torch.log10) and any(kinds):
+            return max(_DIFFERENCE, *kinds)
+        if function is operator.truediv:
+            steep = last == _DIFFERENCE
+        elif function is operator.pow:
+            steep = last != _FIXED or others == [_DIFFERENCE]
+        else:
+            steep = any(kinds) and function not in (*_PLAIN, torch.sqrt)
+        return _BELL if steep else max(kinds)
+
+    kinds: Any = dict.fromkeys(model.closure(n for e in expressions for n in e.names), _FIXED)
+    kinds |= dict.fromkeys(model.variables, _COUNT)
+    return any(
+        kind(operator.pos, k) == _BELL for k in model.evaluate(expressions, kinds, apply=kind)
+    )
 
 
 def _functions(model: Model, expressions: Sequence[Expression]) -> list[Any]:

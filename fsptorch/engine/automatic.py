@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fsptorch.engine.collocation import Radau
-from fsptorch.engine.explicit import RungeKutta
 from fsptorch.engine.extrapolation import Extrapolation
 from fsptorch.engine.integrator import Integrator, Stepper
 from fsptorch.engine.kernels import UsesKernel
 from fsptorch.engine.magnus import Magnus
 from fsptorch.engine.rational import ShiftInvert
+from fsptorch.engine.runge_kutta import RungeKutta
 from fsptorch.engine.series import Chebyshev
 
 

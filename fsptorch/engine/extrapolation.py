@@ -10,13 +10,13 @@ from functools import partial
 import numpy as np
 import torch
 
-from fsptorch.engine.integrator import Offer, Outcome, Outlook, Request
+from fsptorch.engine.integrator import FINEST, Offer, Outcome, Outlook, Request
 from fsptorch.engine.kernels import band
 from fsptorch.engine.kernels.recurrence import nanoseconds
 from fsptorch.engine.operator import Floats, Operator
 from fsptorch.engine.selfpaced import SelfPaced
 
-_FINE = 1e-13  # With constant rates, the series serve better down to this tolerance.
+_COSTLY = 1.5e6  # Nanoseconds in a step, from which a call is too dear to waste on a guess.
 _TRAVEL = 30.0  # Widths by which z may move in one call. The set has to keep up with it.
 
 
@@ -30,17 +30,19 @@ class Extrapolation(SelfPaced):
         if not (
             outlook.relative
             and self._runs_on(operator)
-            and (varies or outlook.tolerance < _FINE)
+            and (varies or outlook.tolerance < FINEST)  # Else the series serve better.
             and operator.envelope.widest <= band.WIDEST
             and len(_band(operator))
         ):
             return Offer(outlook.ahead[:, 0], np.full(len(rival), np.inf))
-        pace = (
-            outlook.known_reach if varies else np.fmin(outlook.known_reach, _TRAVEL * outlook.calm)
-        )
+        pace = outlook.known_reach
+        if not varies:
+            pace = np.fmin(pace, _TRAVEL * outlook.calm)
+        elif self._nanoseconds(operator) > _COSTLY:
+            pace = outlook.wary_reach(_TRAVEL / 5)
         span = outlook.unfenced().span(pace)
         steps = -3 * np.log10(outlook.tolerance) + 2 * outlook.outputs(span)
-        if outlook.tolerance < _FINE:  # The far tail may have to cross the set, a row in a step.
+        if outlook.tolerance < FINEST:  # The far tail may have to cross the set, a row in a step.
             steps += 0.7 * np.minimum(operator.size, -outlook.spectrum[0] / 2 * span)
         return Offer(span, steps * self._products(operator))
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import chebyshev
 
+from fsptorch.engine.integrator import FINEST
 from fsptorch.engine.operator import Floats, Ints
 from fsptorch.engine.varying import Window
 
@@ -13,6 +14,7 @@ _NODES = chebyshev.chebpts1(_TERMS)
 _FIT = np.linalg.inv(chebyshev.chebvander(_NODES, _TERMS - 1))
 _PARTS = 4  # Into which a piece is cut.
 _NEGLIGIBLE = 1e-14  # Rate × time. Near a rate's zero, rounding allows no better.
+_FLAT = 1e-4  # Of a piece's highest value. At the nodes, a simple zero stays above this.
 _FEW = 64  # Pieces of a member, up to which a finer tolerance is tried.
 _MOST_PIECES = 20_000  # For each member.
 
@@ -59,7 +61,12 @@ class Pieces(NamedTuple):
             error, size = np.abs(series[..., -2:]).sum((2, 3)), np.abs(values).sum(3).min(1)
             least = min(tolerance, _NEGLIGIBLE) if len(owner) <= _FEW * len(span) else _NEGLIGIBLE
             good = ((error <= relative * size) | (error * length <= least)).all(1)
+            # Toward a flat zero, a series is all rounding, which the far tail would have to follow.
+            low, high = values[..., 0].min(1), values[..., 0].max(1)
+            flat = (low < _FLAT * high) & (tolerance < FINEST)
+            good &= ~(flat & (high * length > least)).any(1)
             good |= length[:, 0] < 100 * varying.nudge
+            series[flat, :, 1:] = 0
             steady = np.ptp(values, axis=1) == 0  # Exactly, so that a factorisation can be kept.
             series[steady] = values[:, 0][steady][:, None] * (np.arange(_TERMS) == 0)
             done.append((owner[good], edges[good], series[good]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from fsptorch.engine.integrator import Outcome, Outlook, Request, Stepper
+from fsptorch.engine.integrator import Outcome, Request, Stepper
 from fsptorch.engine.kernels import UsesKernel
 from fsptorch.engine.kernels.pace import LENGTH, OUTPUT, STEPS
 from fsptorch.engine.kernels.recurrence import nanoseconds
@@ -32,6 +32,9 @@ class SelfPaced(UsesKernel, Stepper):
     def _products(self, operator: Operator) -> float:
         """What one of the kernel's steps costs."""
 
+    def _nanoseconds(self, operator: Operator) -> float:
+        return self._products(operator) * nanoseconds(operator) * operator.size
+
     def _pieces(self, request: Request) -> Pieces | None:
         if request.window:
             relative = 0.1 * request.relative or 1e3 * request.tolerance
@@ -46,7 +49,7 @@ class SelfPaced(UsesKernel, Stepper):
         """Call the kernel until it has filled the result."""
         span, products = request.offsets[request.last], self._products(request.operator)
         state = np.stack([0 * span, span + (span == 0), request.begin[:-1], 0 * span], 1)
-        cost = products * nanoseconds(request.operator) * request.operator.size
+        cost = self._nanoseconds(request.operator)
 
         def work(members: Ints) -> None:
             while len(members):

@@ -101,8 +101,9 @@ class Frontier:
         if before is not None:
             self._steps += 1
             kept = self._worth_keeping(kept, before, attempt.length.max())
-            costly = space.inner > _SMALL and not operator.short  # Or else the trend is.
-            if self._widened and costly and leak.sum(1).max() > 1 / _STEEPEST:
+            # With bursts, the trend would cost as much as a step.
+            worth = self._widened and space.inner > _SMALL and not operator.short
+            if worth and leak.sum(1).max() > 1 / _STEEPEST:
                 leak = leak * self._trend(space.inner, operator, attempt, leak)
         pressure = leak.sum(1) * self._march.going[attempt.members]
         leaking, worst = pressure > _NEARLY, pressure.argmax()

@@ -89,7 +89,10 @@ class StateSet:
         # A band is about as wide as the set is large, over the moves that it takes to cross it.
         longest = np.abs(moves.changes).max(initial=1) if moves.bursts else 1
         band = {"guess": longest * len(inner) / (2 * widths.sum() + 2)}
-        short = self._short(source, slot) if len(jumps) > UNROLLED and moves.bursts else None
+        # A burst that only replaces its reactants is no jump, and leaves a gap in the sizes.
+        geometric = [np.diff(move.sizes).max() == 1 for move in moves if move.sizes is not None]
+        worth = len(jumps) > UNROLLED and geometric and all(geometric)
+        short = self._short(source, slot) if worth else None
         self.pattern = Operator(rows, places, rows.new_empty(0), None, band, short=short)
 
     def _short(self, source: Counts, slot: Counts) -> Operator:

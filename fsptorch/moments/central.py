@@ -20,7 +20,7 @@ from fsptorch.dynamics.jets import Conditions, Scope
 from fsptorch.dynamics.nonlinear import NonlinearSystem
 from fsptorch.dynamics.setup import Setup
 from fsptorch.dynamics.stepping import routine_of
-from fsptorch.dynamics.turns import has_branches, has_kinks
+from fsptorch.dynamics.turns import has_bells, has_branches, has_kinks
 from fsptorch.dynamics.watch import KINK, Watch
 from fsptorch.engine.duals import as_columns, as_duals, as_rows
 from fsptorch.engine.nonlinear.gauge import Gauge
@@ -88,12 +88,14 @@ class Central(Equations, NonlinearSystem):
         # In a conserved total, the rounding from when the counts varied never fades.
         self._gross = (self._view[self.squares] + _PAST * self._view[1 : 1 + len(matrix)]).T
         squares = (plus(channels.units[i], channels.units[i]) for i in channels.followed)
+        propensities = [r.propensity for r in problem.model.reactions]
         self.gauge = Gauge(
             np.array([basis.get(alpha, 0) for alpha in squares], np.int64),
             np.array(list(basis)[: self.size]).take(channels.followed, 1),
             FLOOR,
             0.1 * method.tolerance,
             _SENSITIVE if problem.free else 1.0,
+            has_bells(problem.model, propensities),
         )
 
         keys = sorted({term[:2] for own in terms.values() for term in own})
@@ -109,7 +111,7 @@ class Central(Equations, NonlinearSystem):
             Products(each, self.size, self.like) for each in (gains, drifts)
         )
         self._program = self._expansion(keys)
-        self.kinked = has_kinks(problem.model, [r.propensity for r in problem.model.reactions])
+        self.kinked = has_kinks(problem.model, propensities)
         self.routine = None
         if problem.traces:
             self.routine = routine_of(problem.model, problem.free, self._of_one, self.size, True)

@@ -155,6 +155,15 @@ def test_a_wide_set_with_a_varying_birth_and_decay():
         assert fim_error(fim, slopes / means.ravel() @ slopes.T) < 1e-4
 
 
+def test_the_far_tail_does_not_follow_the_rounding_at_a_flat_zero(monkeypatch):
+    monkeypatch.setattr("fsptorch.engine.march._MOST_FAILURES", 0)
+    model = ft.Model([" -> X; 3 * (1 - cos(t))"])
+    found = ft.log_likelihood(
+        model, ft.read_cells(pd.DataFrame({"time": [3], "X": [70]}), counts=["X"])
+    )
+    assert float(found) == pytest.approx(stats.poisson.logpmf(70, 9 - 3 * np.sin(3)), rel=1e-6)
+
+
 def test_the_adjoint_pass_on_a_wide_set():
     time, g = (torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in ([1.0], 0.4))
     ft.solve(RELAY, ft.Experiment(time), {"g": g}).mean("B").backward()

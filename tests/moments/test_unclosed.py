@@ -291,3 +291,17 @@ def test_members_of_very_different_pace_take_turns_in_the_lanes():
     found = ft.solve(model, experiment, {"g": rate[:, 0]}, method=ft.LNA())
     left = np.exp(-rate * [0, 1, 2.5, 3])
     assert_promised(found, 50 * left, 50 * left * (1 - left))
+
+
+@pytest.mark.parametrize("kernel", ["auto", "torch"])
+@pytest.mark.parametrize("width", [20, 4.5])
+def test_a_bell_in_a_count_is_not_stepped_over(width, kernel):
+    model = ft.Model([" -> A; 100", f" -> B; 1000 * exp(-((A - 500) / {width})^2)"])
+    found = ft.solve(model, ft.Experiment([9]), method=ft.LNA(kernel=kernel)).mean("B")
+    assert float(found) == pytest.approx(10 * width * np.sqrt(np.pi), rel=1e-5)
+
+
+def test_a_noisy_rise_from_a_threshold_is_no_regrowth():
+    model = ft.Model([" -> A; 100", " -> B; 100 * max(0, A - 450)"])
+    found = ft.solve(model, ft.Experiment([10]), method=ft.LNA()).mean("B")
+    assert float(found) == pytest.approx(1e4 * 5.5**2 / 2, rel=1e-5)

@@ -67,6 +67,7 @@ class Control:
         curves: Whether to give each step's polynomial.
         guarded: Whether the steps must suit a neighbouring solution too. A gradient needs that,
             since steps of any length would do for a y at rest.
+        strides: Given y before and after a step, each member's least error over the tolerance.
     """
 
     stages: Stages
@@ -75,6 +76,7 @@ class Control:
     kinked: bool
     curves: bool = False
     guarded: bool = False
+    strides: Callable[[Floats, Floats], Floats] | None = None
 
     def steps(self, y: Tensor, pace: float) -> Iterator[Step]:
         """From y, (row, column, member), trying that length first."""
@@ -99,6 +101,9 @@ class Control:
             if self.guarded:
                 other = near.numpy(force=True)
                 errors = np.maximum(errors, judge(other, size, ahead, self.kinked, 0.0))
+            if self.strides:
+                moved = self.strides(np.ascontiguousarray(y.numpy(force=True)), found[0])
+                errors = np.maximum(errors, moved * self.tolerance())
             error = float(errors[worst := int(errors.argmax())]) / self.tolerance()
             pace, growth = following(h, pace, error, growth)
             if error <= 1:

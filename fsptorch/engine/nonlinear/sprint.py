@@ -5,7 +5,7 @@ import numpy as np
 from fsptorch.engine.compiled import compiled, uncounted
 from fsptorch.engine.nonlinear.control import GROWTH, following, judge, magnitude, toward
 from fsptorch.engine.nonlinear.dormand_prince import tableau
-from fsptorch.engine.nonlinear.gauge import Gauge, allowed, deviations, regrown
+from fsptorch.engine.nonlinear.gauge import Gauge, allowed, deviations, regrown, strides
 from fsptorch.engine.operator import Floats
 from fsptorch.engine.scalar.listing import Listing
 from fsptorch.engine.scalar.stages import LANES, forward
@@ -92,8 +92,9 @@ def _run(
         if regrown(gauge, y, after) >= 0:
             return False
         size = magnitude(after) + deviations(gauge, after[:, 0].copy())
+        moved = strides(gauge, y, after)
         for n, error in enumerate(judge(out, size, size, kinked, 1e100)):
-            error /= allowed(gauge, turns[n])
+            error = max(error / allowed(gauge, turns[n]), moved[n])
             pace[n], growth[n] = following(h[n], pace[n], error, growth[n])
             if error <= 1:
                 left[n], passed[n] = left[n] - h[n], passed[n] + h[n]
