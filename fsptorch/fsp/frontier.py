@@ -113,8 +113,9 @@ class Frontier:
         # Add states beyond the leaking part of the halo, as the worst member's rates suggest.
         guide, horizon = self._matrix[attempt.members[worst]], _AHEAD * attempt.length[worst]
         most = max(space.inner // (1 if pressure[worst] > 1 else 2), _FIRST_GROWTH // 8)
-        if (room := self._problem.method.max_states - len(space.states)) > 0:
-            most = min(most, room)  # A guess alone should not pass the limit.
+        # A guess alone should not pass the limit, nor leave no room for a better one.
+        if (room := self._problem.method.max_states - len(kept)) > len(kept) / 20:
+            most = min(most, room // 2)
         cheap = self._problem.width == 1 and self._march.z.numel() < _CHEAP
         weight = leak[leaking].max(0) / (_CHEAP_AIM if cheap else _LATER_AIM)
         weight = weight.clip(max=1e200) * weight.sum().clip(1, 1e10) ** (self._boldness - 1)

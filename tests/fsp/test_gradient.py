@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -38,6 +40,17 @@ def check(function, *inputs):
     )
 
 
+def check_with(integrator, function, *inputs):
+    """Differences by torchdiffeq are slow, so it is held to the default, which has its own."""
+    if integrator != ft.Torchdiffeq():
+        return check(partial(function, integrator), *inputs)
+    found, exact = (
+        torch.autograd.grad(function(i, *inputs), inputs, materialize_grads=True)
+        for i in (integrator, ft.Automatic())
+    )
+    return torch.testing.assert_close(found, exact, rtol=1e-5, atol=1e-7)
+
+
 def scalar(verb, model, experiment, theta=None, **options):
     """One number that depends on all of the result, so that one adjoint pass checks it."""
     if verb == "solve":
@@ -50,22 +63,23 @@ def scalar(verb, model, experiment, theta=None, **options):
 @pytest.mark.parametrize("integrator", INTEGRATORS, ids=repr)
 @pytest.mark.parametrize("verb", ["solve", "fisher"])
 def test_each_kind_of_variable_with_each_integrator(verb, integrator):
-    def function(theta, level, switch, times, cells):
+    def function(integrator, theta, level, switch, times, cells):
         steps = ft.Steps([(0, level), (switch, 0.1)])
         experiment = ft.Experiment(times, cells, ["X"], {"u": steps})
         values = {"a": theta[0], "n": theta[1]}
         return scalar(verb, GENE, experiment, values, method=ft.FSP(1e-7, integrator))
 
-    check(function, leaf(1.2, 1.7), leaf(2.0), leaf(0.6), leaf(1.0, 0.4), leaf(3.0, 5.0))
+    inputs = leaf(1.2, 1.7), leaf(2.0), leaf(0.6), leaf(1.0, 0.4), leaf(3.0, 5.0)
+    check_with(integrator, function, *inputs)
 
 
 @pytest.mark.parametrize("integrator", [INTEGRATORS[0], *INTEGRATORS[3:]], ids=repr)
 def test_varying_rates(integrator):
-    def function(k, x):
+    def function(integrator, k, x):
         experiment = ft.Experiment([x[2]], 1, ["X"], {"u": ft.Decaying([(x[0], 2)], x[1])})
         return scalar("solve", GENE, experiment, {"k": k}, method=ft.FSP(integrator=integrator))
 
-    check(function, leaf(2.0), leaf(0.2, 0.5, 0.6))
+    check_with(integrator, function, leaf(2.0), leaf(0.2, 0.5, 0.6))
 
 
 @pytest.mark.parametrize("verb", ["solve", "fisher"])
