@@ -21,7 +21,7 @@ STAGES = _ZEROS = 12
 VECTORS = STAGES + 4  # The slopes, zeros, z, and two stages.
 STABLE = 2.95  # Rate × step. Further, noise would grow in the fastest rows up to the tolerance.
 _LIKE = (0,) * 16
-_LOAD = 0.5  # Of a number in those, for `shares`: a part's stage should take 60 µs.
+_LOAD = 1.0  # Of a number in those, for `shares`: a part's stage should take 60 µs.
 
 
 class Job(NamedTuple):
