@@ -19,8 +19,8 @@ from fsptorch.model.expression import Expression
 from fsptorch.model.functions import Function
 from fsptorch.model.network import Model
 
-_BURST_TAIL = 1e-15
-_UNSEEN = 1e-6  # The most that it may be of the probability that may be lost.
+_BURST_TAIL = 1e-15  # Bursts less likely than this count as the largest one,
+_UNSEEN = 1e-6  # unless they pass this share of the probability that may be lost.
 _LARGEST_BURST_MEAN = 200
 
 

@@ -30,9 +30,7 @@ Moment = tuple[str, int]
 Reduction = Callable[[Snapshots], Tensor]  # What is kept in place of their z.
 _MISSED = 1e-12  # The (Σ |s|)² that a gradient may leave out.
 _LOST = 1e-9  # The usual leak. Times the lost Σ s² / p, it bounds the lost (Σ |s|)².
-_MOST_AT_ONCE = (
-    2e5  # Numbers in a block. A larger one shows at the first guess, which is then lost.
-)
+_MOST_AT_ONCE = 2e5  # Numbers in a block. A larger one mostly shows at the first guess.
 _MOST_SENSITIVITIES = 4e6  # Of one member. Beyond, the adjoint pass needs less memory.
 
 
@@ -121,10 +119,8 @@ def _with_sensitivities(
     tape: StateTape, experiment: Experiment, moment: Moment | None
 ) -> tuple[list[Snapshots], Effort] | None:
     """The whole readings, if a gradient is wanted and they are few. That spares a second solve."""
-    problem, columns = tape.problem, padded(1 + len(tape.free))
-    most = min(_MOST_AT_ONCE, _MOST_SENSITIVITIES / len(experiment.times)) / (
-        len(problem.batch) * columns
-    )
+    problem, numbers = tape.problem, min(_MOST_AT_ONCE, _MOST_SENSITIVITIES / len(experiment.times))
+    most = numbers / (len(problem.batch) * padded(1 + len(tape.free)))
     if tape.free and most > 50:
         method = replace(problem.method, max_states=min(int(most), problem.method.max_states))
         with suppress(Error):  # The distributions alone may still be had.

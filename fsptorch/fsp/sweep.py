@@ -158,10 +158,8 @@ class Sweep:
             max(task.problem.leak / leak, self.finest),
             max(task.problem.step_tolerance / noise, self.finest),
         )
-        if (problem.leak, problem.step_tolerance) == (
-            task.problem.leak,
-            task.problem.step_tolerance,
-        ):
+        same_leak = problem.leak == task.problem.leak
+        if same_leak and problem.step_tolerance == task.problem.step_tolerance:
             raise LimitError(
                 f"the result does not settle {problem.batch.describe(samples[0])}: it rests "
                 f"on probabilities below {self.finest:.0e}. Look for a rate of extreme size, "
