@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fsptorch.engine.integrator import Outcome, Request, Stepper
-from fsptorch.engine.kernels import UsesKernel
+from fsptorch.engine.kernels import UsesKernel, body
 from fsptorch.engine.kernels.pace import LENGTH, OUTPUT, STEPS
 from fsptorch.engine.kernels.recurrence import nanoseconds
 from fsptorch.engine.operator import Floats, Ints, Operator
@@ -26,7 +26,7 @@ class SelfPaced(UsesKernel, Stepper):
     """For a Markov generator on the CPU. One request may pass many stops and fences."""
 
     def _runs_on(self, operator: Operator) -> bool:
-        return operator.table.device.type == "cpu" and self.kernel in ("auto", "numba")
+        return body(self.kernel, operator.table.device) == "numba"
 
     @abstractmethod
     def _products(self, operator: Operator) -> float:
